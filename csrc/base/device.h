@@ -1,0 +1,32 @@
+// The devices that ggml offers, under the names that users give them.
+#pragma once
+
+#include <ggml-backend.h>
+
+#include <string>
+#include <vector>
+
+namespace qn {
+
+enum class DeviceKind { cpu, cuda, hip, metal, vulkan, rpc, other };
+
+struct Device {
+    ggml_backend_dev_t handle;
+    DeviceKind kind;
+    int index;         // among those of its kind; for CUDA, the runtime's ordinal
+    std::string name;  // "cpu", "cuda:0"
+
+    bool is_cpu() const { return kind == DeviceKind::cpu; }
+    ggml_backend_buffer_type_t buffer_type() const { return ggml_backend_dev_buffer_type(handle); }
+    uint64_t free_bytes() const;
+};
+
+// This machine's devices, the CPU first.
+const std::vector<Device>& local_devices();
+
+inline const Device& cpu_device() { return local_devices().front(); }
+
+// Resolves a list such as "auto" or "cuda:0,cuda:1". An error says how to get a missing device.
+std::vector<Device> find_devices(const std::string& list);
+
+}  // namespace qn

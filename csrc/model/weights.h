@@ -1,0 +1,101 @@
+// A model's weights, in one layout whatever the file's dialect.
+//
+// A matrix is [n_in, n_out] in any weight type, with rows back to back. Matrices of one op may differ
+// in type. Vectors are float32. On a GPU every weight starts on a 128-byte boundary; on the CPU it
+// lies where the file has it, so assume no alignment.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "base/tensor.h"
+
+namespace qn {
+
+// y = x / sqrt(mean(x^2) + eps) * weight
+struct Norm {
+    Tensor weight;
+    float eps;
+};
+
+struct DeltaHeads {
+    int n_key, n_value;  // n_key divides n_value
+    int key_dim, value_dim;
+    bool tiled;  // how value heads pair with key heads: see key_head()
+
+    constexpr int group() const { return n_value / n_key; }
+    constexpr int key_head(int value) const { return tiled ? value % n_key : value / group(); }
+    // The i-th of the group() value heads that read `key`.
+    constexpr int value_head(int key, int i) const {
+        return tiled ? i * n_key + key : key * group() + i;
+    }
+    constexpr int key_width() const { return n_key * key_dim; }
+    constexpr int value_width() const { return n_value * value_dim; }
+    constexpr int channels() const { return 2 * key_width() + value_width(); }
+};
+
+struct DeltaWeights {
+    DeltaHeads heads;
+    Norm norm;
+    Tensor qkv;     // [n_embd, channels]: all queries, then all keys, then all values
+    Tensor z;       // [n_embd, value_width]
+    Tensor gates;   // [n_embd, 2 n_value]: all betas, then all alphas
+    Tensor conv;    // float32 [kernel, channels], oldest tap first; kernel >= 2
+    Tensor a;       // [n_value], holds -exp(A_log)
+    Tensor dt;      // [n_value]
+    Norm out_norm;  // [value_dim]; its eps serves the L2 norm too
+    Tensor out;     // [value_width, n_embd]
+};
+
+struct AttentionHeads {
+    int n_query, n_kv;  // query head h reads KV head h / (n_query / n_kv)
+    int dim;
+    int rope_dim;  // even; NEOX pairs (i, i + rope_dim / 2), turned by pos * base^(-2i / rope_dim)
+    float rope_base;
+};
+
+struct AttentionWeights {
+    AttentionHeads heads;
+    Norm norm;
+    Tensor q_gate;        // [n_embd, 2 dim n_query]: for each head its query, then its gate
+    Tensor k, v;          // [n_embd, dim n_kv]
+    Norm q_norm, k_norm;  // [dim]
+    Tensor out;           // [dim n_query, n_embd]
+};
+
+// down (silu(gate x) * up x). Routed experts have a third dimension, the expert, whose stride nb[2]
+// may exceed a matrix's size.
+struct Mlp {
+    Tensor gate, up;  // [n_embd, width]
+    Tensor down;      // [width, n_embd]
+};
+
+struct ExpertWeights {
+    Norm norm;
+    Tensor router;       // [n_embd, n_expert]
+    Tensor shared_gate;  // float32 [n_embd, 1]
+    int n_used;
+    Mlp routed;
+    Mlp shared;
+};
+
+struct DenseWeights {
+    Norm norm;
+    Mlp mlp;
+};
+
+struct Layer {
+    std::variant<DeltaWeights, AttentionWeights> mixer;
+    std::variant<ExpertWeights, DenseWeights> feed_forward;
+};
+
+struct Weights {
+    Tensor embedding;  // [n_embd, n_vocab], always in RAM
+    std::vector<Layer> layers;
+    Norm output_norm;
+    Tensor output;  // [n_embd, n_vocab]
+};
+
+}  // namespace qn

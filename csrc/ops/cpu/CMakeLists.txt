@@ -1,0 +1,1 @@
+target_sources(qn_core PRIVATE tier.cpp)

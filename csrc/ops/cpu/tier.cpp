@@ -1,0 +1,7 @@
+#include "ops/cpu/tier.h"
+
+namespace qn::cpu {
+
+const char* CpuTier::name() const { return "scalar"; }
+
+}  // namespace qn::cpu

@@ -1,0 +1,7 @@
+#include "ops/cuda/tier.h"
+
+namespace qn::cuda {
+
+CudaTier::CudaTier(int) {}
+
+}  // namespace qn::cuda

@@ -1,0 +1,16 @@
+// The tuned tier of NVIDIA GPUs. Plain C++: it can be included without CUDA's headers.
+#pragma once
+
+#include "ops/tier.h"
+
+namespace qn::cuda {
+
+// Its device is the current one whenever it is constructed, lowers an op or runs a kernel.
+class CudaTier final : public Tier {
+public:
+    explicit CudaTier(int ordinal);
+
+    const char* name() const override { return "cuda"; }
+};
+
+}  // namespace qn::cuda

@@ -1,0 +1,42 @@
+// A tier is one way to lower the fused ops to nodes.
+#pragma once
+
+#include <vector>
+
+#include "ops/attention.h"
+#include "ops/builder.h"
+#include "ops/candidates.h"
+#include "ops/delta_net.h"
+#include "ops/delta_rule.h"
+#include "ops/experts.h"
+#include "ops/norm_project.h"
+#include "ops/project_add.h"
+#include "ops/qk_norm_rope.h"
+#include "ops/route.h"
+#include "ops/swiglu.h"
+
+namespace qn {
+
+// Each method adds the op's nodes and returns its result. To decline a type or a shape it adds
+// nothing and returns null (or nothing), and that op alone goes to the portable tier.
+//
+// A tier serves one device for one context, and outlives the graphs that it builds, so it may own
+// tables and counters for its kernels.
+class Tier {
+public:
+    virtual ~Tier() = default;
+    virtual const char* name() const = 0;
+
+    virtual std::vector<Tensor> norm_project(Builder&, const NormProject&) { return {}; }
+    virtual Tensor project_add(Builder&, const ProjectAdd&) { return nullptr; }
+    virtual Tensor swiglu(Builder&, const Swiglu&) { return nullptr; }
+    virtual Tensor delta_rule(Builder&, const DeltaRule&) { return nullptr; }
+    virtual Tensor delta_net(Builder&, const DeltaNet&) { return nullptr; }
+    virtual Tensor qk_norm_rope(Builder&, const QkNormRope&) { return nullptr; }
+    virtual Tensor attention(Builder&, const Attention&) { return nullptr; }
+    virtual Routing route(Builder&, const Route&) { return {}; }
+    virtual Tensor experts(Builder&, const Experts&) { return nullptr; }
+    virtual Tensor candidates(Builder&, const Candidates&) { return nullptr; }
+};
+
+}  // namespace qn

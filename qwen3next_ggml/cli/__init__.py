@@ -1,0 +1,45 @@
+"""The `qwen3next-ggml` command.
+
+Each command is a module here with `configure(parser)` and `run(args) -> int`. Only the one that is
+named gets imported, so that none pays for another's dependencies.
+"""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from ..errors import Error
+
+COMMANDS = {
+    "generate": "continue a text",
+    "chat": "talk with a model",
+    "bench": "measure tokens per second",
+    "compare": "compare benchmark results",
+    "gguf": "check, repair or describe a GGUF file",
+    "devices": "list the devices",
+    "selftest": "check a device or a model file for wrong results",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Returns 0 on success, 1 on findings or a regression, 2 on unusable input."""
+    argv = sys.argv[1:] if argv is None else list(argv)
+    parser = argparse.ArgumentParser(prog="qwen3next-ggml", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if argv[:1] == [name]:
+            module = importlib.import_module(f".{name}", __name__)
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    try:
+        return int(args.run(args))
+    except (Error, ValueError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

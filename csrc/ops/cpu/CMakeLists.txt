@@ -1,1 +1,9 @@
+include(isa.cmake)
+
+# The kernels work on raw pointers and call nothing in ggml, so they can be cross-compiled alone.
+add_library(qn_cpu_kernels STATIC isa.cpp)
+target_link_libraries(qn_cpu_kernels PUBLIC qn_options)
+target_include_directories(qn_cpu_kernels SYSTEM PUBLIC ${QN_GGML_INCLUDE_DIR})
+target_compile_definitions(qn_cpu_kernels PUBLIC ${QN_CPU_FAMILY})
+target_link_libraries(qn_core PUBLIC qn_cpu_kernels)
 target_sources(qn_core PRIVATE tier.cpp)

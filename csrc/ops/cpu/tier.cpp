@@ -2,6 +2,6 @@
 
 namespace qn::cpu {
 
-const char* CpuTier::name() const { return "scalar"; }
+const char* CpuTier::name() const { return isa_name(isa_); }
 
 }  // namespace qn::cpu

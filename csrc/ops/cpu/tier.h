@@ -1,6 +1,8 @@
 // The tuned tier of the CPU.
 #pragma once
 
+#include "ops/cpu/isa.h"
+#include "ops/cpu/tasks.h"
 #include "ops/tier.h"
 
 namespace qn::cpu {
@@ -9,6 +11,10 @@ class CpuTier final : public Tier {
 public:
     // The instruction set in use.
     const char* name() const override;
+
+private:
+    const Isa isa_ = chosen_isa();
+    TaskQueue tasks_;
 };
 
 }  // namespace qn::cpu

@@ -1,1 +1,1 @@
-target_sources(qn_core PRIVATE tier.cpp)
+target_sources(qn_core PRIVATE launch.cpp tier.cpp)

@@ -1,0 +1,62 @@
+// Small device functions that many kernels share.
+#pragma once
+
+#include <cstring>
+
+#include "base/tensor.h"
+#include "ops/cuda/ptx.cuh"
+
+namespace qn::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffu;
+inline constexpr float kLog2E = 1.44269504089f;
+
+__device__ __forceinline__ int lane_index() { return int(threadIdx.x % kWarp); }
+__device__ __forceinline__ int warp_index() { return int(threadIdx.x / kWarp); }
+
+template <class To, class From>
+__device__ __forceinline__ To bit_cast(const From& from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(&to, &from, sizeof(To));
+    return to;
+}
+
+// The object of type T at an address that is aligned for it: one wide load or store.
+template <class T>
+__device__ __forceinline__ T& at(void* p) {
+    return *static_cast<T*>(p);
+}
+
+template <class T>
+__device__ __forceinline__ const T& at(const void* p) {
+    return *static_cast<const T*>(p);
+}
+
+// Over each run of kLanes lanes, all of which get the same bits. The whole warp must call.
+template <int kLanes = kWarp, class T>
+__device__ __forceinline__ T warp_sum(T x) {
+#pragma unroll
+    for (int step = kLanes / 2; step > 0; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+    return x;
+}
+
+template <int kLanes = kWarp>
+__device__ __forceinline__ float warp_max(float x) {
+#pragma unroll
+    for (int step = kLanes / 2; step > 0; step /= 2) {
+        x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, step));
+    }
+    return x;
+}
+
+__device__ __forceinline__ float2 unpack_f16(uint32_t pair) {
+    return __half22float2(bit_cast<__half2>(pair));
+}
+
+__device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+__device__ __forceinline__ float sigmoid(float x) { return fast_reciprocal(1 + fast_exp(-x)); }
+__device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
+
+}  // namespace qn::cuda

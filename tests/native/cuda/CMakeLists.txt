@@ -1,0 +1,46 @@
+# The CUDA kernels' checks and benchmarks. They need neither ggml's CUDA back end nor, on the
+# emulator, CUDA.
+set(kernels ${PROJECT_SOURCE_DIR}/csrc/ops/cuda)
+
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64"
+        AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 12
+        AND NOT QN_SANITIZE)
+    add_library(qn_emulated_harness OBJECT harness.cpp emulator/emulator.cpp ${kernels}/launch.cpp)
+    target_include_directories(qn_emulated_harness PUBLIC emulator .)
+    target_link_libraries(qn_emulated_harness PUBLIC qn_options qn_ggml)
+    target_compile_definitions(qn_emulated_harness PUBLIC QN_EMULATED)
+    target_compile_options(qn_emulated_harness PUBLIC -O2 -mavx2 -mfma -mf16c -fno-strict-aliasing
+        -Wno-unknown-pragmas -Wno-maybe-uninitialized -fsanitize=alignment -fno-sanitize-recover=all)
+    target_link_options(qn_emulated_harness PUBLIC -fsanitize=alignment)
+endif()
+
+if(QN_CUDA)
+    add_library(qn_gpu_harness OBJECT harness.cpp ${kernels}/launch.cpp)
+    target_include_directories(qn_gpu_harness PUBLIC .)
+    target_link_libraries(qn_gpu_harness PUBLIC qn_options qn_ggml CUDA::cudart_static)
+endif()
+
+# qn_cuda_test(NAME TESTS files... KERNELS files...) makes emulated_NAME, which ctest runs, and
+# gpu_NAME. KERNELS are relative to csrc/ops/cuda.
+function(qn_cuda_test name)
+    cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "TESTS;KERNELS")
+    list(TRANSFORM arg_TESTS PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+    list(TRANSFORM arg_KERNELS PREPEND ${kernels}/)
+    if(TARGET qn_emulated_harness)
+        add_executable(emulated_${name})
+        foreach(source IN LISTS arg_TESTS arg_KERNELS)
+            # A source has one language in a directory, so the host compiler gets it by inclusion.
+            file(RELATIVE_PATH wrapper ${PROJECT_SOURCE_DIR} ${source}.cpp)
+            file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include \"${source}\"\n")
+            target_sources(emulated_${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${wrapper})
+        endforeach()
+        target_link_libraries(emulated_${name} PRIVATE qn_emulated_harness)
+        add_test(NAME emulated_${name} COMMAND emulated_${name})
+    endif()
+    if(QN_CUDA)
+        add_executable(gpu_${name} ${arg_TESTS} ${arg_KERNELS})
+        target_link_libraries(gpu_${name} PRIVATE qn_gpu_harness)
+    endif()
+endfunction()
+
+qn_cuda_test(ptx TESTS ptx_test.cu)

@@ -1,0 +1,78 @@
+// The part of CUDA's runtime that the kernels and their tests use, on the emulator.
+#pragma once
+
+#include <cstdlib>
+#include <cstring>
+
+#include "builtins.h"
+#include "ops/cuda/gpu.h"
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
+enum cudaMemcpyKind { cudaMemcpyDefault };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+enum cudaDeviceAttr {
+    cudaDevAttrMultiProcessorCount,
+    cudaDevAttrComputeCapabilityMajor,
+    cudaDevAttrComputeCapabilityMinor,
+    cudaDevAttrMaxSharedMemoryPerBlockOptin,
+};
+
+using cudaStream_t = struct CUstream_st*;
+
+struct cudaFuncAttributes {
+    size_t sharedSizeBytes;
+    int ptxVersion;
+};
+
+struct cudaLaunchAttribute {
+    cudaLaunchAttributeID id;
+    struct {
+        int programmaticStreamSerializationAllowed;
+    } val;
+};
+
+struct cudaLaunchConfig_t {
+    dim3 gridDim, blockDim;
+    size_t dynamicSmemBytes;
+    cudaStream_t stream;
+    cudaLaunchAttribute* attrs;
+    unsigned numAttrs;
+};
+
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
+inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+inline cudaError_t cudaGetDevice(int* ordinal) { return *ordinal = 0, cudaSuccess; }
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
+inline cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
+
+// A Hopper with few multiprocessors, so that small inputs already take several waves.
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+    constexpr int kValues[] = {12, 9, 0, 227 * 1024};
+    return *value = kValues[attribute], cudaSuccess;
+}
+
+inline cudaError_t cudaMalloc(void** buffer, size_t bytes) {
+    return *buffer = emulator::allocate(bytes), cudaSuccess;
+}
+
+inline cudaError_t cudaFree(void* buffer) { return emulator::release(buffer), cudaSuccess; }
+
+inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
+    return std::memcpy(to, from, bytes), cudaSuccess;
+}
+
+inline cudaError_t cudaMemset(void* to, int value, size_t bytes) {
+    return std::memset(to, value, bytes), cudaSuccess;
+}
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+    if (config->dynamicSmemBytes > qn::cuda::current_gpu().shared_bytes)
+        return cudaErrorInvalidValue;
+    emulator::run_grid(config->gridDim, config->blockDim, config->dynamicSmemBytes,
+                       [&] { kernel(arguments...); });
+    return cudaSuccess;
+}

@@ -1,0 +1,198 @@
+#include "emulator.h"
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <vector>
+
+// Saves the x86-64 System V ABI's callee-saved registers and changes stacks. swapcontext would add
+// a system call to each of the 32 switches of every warp-wide instruction.
+extern "C" void qn_switch_fiber(void** save, void* resume);
+asm(R"(
+    .text
+qn_switch_fiber:
+    push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+    mov %rsp, (%rdi)
+    mov %rsi, %rsp
+    pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
+    pop %rax
+    jmp *%rax
+)");
+
+namespace emulator {
+namespace {
+
+constexpr int kWarp = 32, kMaxThreads = 1024, kPoison = 0xff;
+constexpr size_t kPage = 4096, kStackBytes = 64 * 1024 + 320;  // staggered over the cache's sets
+
+struct Copy {
+    void* to;
+    const void* from;
+    int bytes, group;
+};
+
+struct Thread {
+    void* stack;
+    enum { ready, at_warp, at_barrier, ended } state;
+    int barrier;
+    std::vector<Copy> copies;
+    int n_groups;
+};
+
+struct Warp {
+    void* operands[kWarp];
+    void (*operation)(void* const*);
+    int n_arrived;
+};
+
+Thread threads[kMaxThreads];
+Warp warps[kMaxThreads / kWarp];
+int n_at_barrier[16];
+int n_threads, n_alive, current;
+bool waited_for_inputs;
+void *scheduler, *shared;
+const std::function<void()>* body;
+std::map<void*, std::pair<void*, size_t>> mappings;
+
+void suspend() { qn_switch_fiber(&threads[current].stack, scheduler); }
+
+void open_barrier(int id) {
+    n_at_barrier[id] = 0;
+    for (int i = 0; i < n_threads; ++i) {
+        Thread& thread = threads[i];
+        if (thread.state == Thread::at_barrier && thread.barrier == id)
+            thread.state = Thread::ready;
+    }
+}
+
+void thread_main() {
+    (*body)();
+    threads[current].state = Thread::ended;
+    if (--n_alive == n_at_barrier[0]) open_barrier(0);
+    suspend();
+}
+
+// Returns whether any of its lanes could run.
+bool run_warp(int warp, bool backwards) {
+    for (bool ran = false;; ran = true) {
+        bool any = false;
+        for (int i = 0; i < kWarp; ++i) {
+            current = warp * kWarp + (backwards ? kWarp - 1 - i : i);
+            if (threads[current].state != Thread::ready) continue;
+            threadIdx.x = unsigned(current);
+            qn_switch_fiber(&scheduler, threads[current].stack);
+            any = true;
+        }
+        if (!any) return ran;
+    }
+}
+
+void run_block(bool backwards) {
+    static char* const stacks = static_cast<char*>(std::malloc(kMaxThreads * kStackBytes));
+    for (int i = 0; i < n_threads; ++i) {
+        void** top = reinterpret_cast<void**>(stacks + (i + 1) * kStackBytes);
+        top[-1] = nullptr;
+        top[-2] = reinterpret_cast<void*>(thread_main);
+        threads[i] = {top - 8, Thread::ready, 0, {}, 0};
+    }
+    const int n_warps = n_threads / kWarp;
+    for (n_alive = n_threads; n_alive > 0;) {
+        bool ran = false;
+        for (int i = 0; i < n_warps; ++i)
+            ran |= run_warp(backwards ? n_warps - 1 - i : i, backwards);
+        if (!ran) fail("deadlock: a barrier or a warp-wide instruction is missing some threads");
+    }
+}
+
+}  // namespace
+
+void fail(const char* complaint) {
+    std::fprintf(stderr, "block (%u, %u, %u), thread %u: %s\n", blockIdx.x, blockIdx.y, blockIdx.z,
+                 threadIdx.x, complaint);
+    std::abort();
+}
+
+void run_grid(dim3 blocks, dim3 block, size_t shared_bytes, const std::function<void()>& kernel) {
+    n_threads = int(block.x);
+    if (n_threads % kWarp || n_threads > kMaxThreads) fail("a block must be 1 to 32 whole warps");
+    if (!blocks.x || !blocks.y || !blocks.z || blocks.y > 65535 || blocks.z > 65535) {
+        fail("the grid is empty or too large");
+    }
+    gridDim = blocks, blockDim = block, body = &kernel, waited_for_inputs = false;
+    threadIdx = {0, 0, 0};
+    shared = allocate(shared_bytes);
+    static bool backwards = false;
+    for (unsigned i = 0; i < blocks.x * blocks.y * blocks.z; ++i) {
+        blockIdx = {i % blocks.x, i / blocks.x % blocks.y, i / blocks.x / blocks.y};
+        std::memset(shared, kPoison, shared_bytes);
+        run_block(backwards = !backwards);
+    }
+    release(shared);
+    if (!waited_for_inputs) fail("the grid never called wait_for_inputs()");
+}
+
+void* allocate(size_t bytes) {
+    bytes = (bytes + 127) / 128 * 128;
+    const size_t usable = (bytes + kPage - 1) / kPage * kPage, mapped = usable + 2 * kPage;
+    char* base = static_cast<char*>(mmap(nullptr, mapped, 0, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    if (base == MAP_FAILED || mprotect(base + kPage, usable, PROT_READ | PROT_WRITE)) {
+        fail("out of memory");
+    }
+    std::memset(base + kPage, kPoison, usable);
+    void* buffer = base + kPage + usable - bytes;
+    mappings[buffer] = {base, mapped};
+    return buffer;
+}
+
+void release(void* buffer) {
+    if (auto node = mappings.extract(buffer)) munmap(node.mapped().first, node.mapped().second);
+}
+
+void note_wait_for_inputs() { waited_for_inputs = true; }
+
+void* dynamic_shared() { return shared; }
+
+void barrier(int id, int expected) {
+    threads[current].state = Thread::at_barrier;
+    threads[current].barrier = id;
+    if (++n_at_barrier[id] == (expected ? expected : n_alive)) open_barrier(id);
+    suspend();
+}
+
+void meet_warp(void* operands, void (*operation)(void* const*)) {
+    Warp& warp = warps[current / kWarp];
+    if (warp.n_arrived && warp.operation != operation) fail("lanes meet at different instructions");
+    warp.operation = operation;
+    warp.operands[current % kWarp] = operands;
+    threads[current].state = Thread::at_warp;
+    if (++warp.n_arrived == kWarp) {
+        warp.n_arrived = 0;
+        operation(warp.operands);
+        for (int i = 0; i < kWarp; ++i) threads[current / kWarp * kWarp + i].state = Thread::ready;
+    }
+    suspend();
+}
+
+void start_copy(void* to, const void* from, int bytes) {
+    if ((uintptr_t(to) | uintptr_t(from)) % unsigned(bytes)) fail("misaligned cp.async");
+    std::memset(to, kPoison, size_t(bytes));
+    threads[current].copies.push_back({to, from, bytes, threads[current].n_groups});
+}
+
+void commit_copies() { ++threads[current].n_groups; }
+
+void finish_copies(int pending_groups) {
+    Thread& thread = threads[current];
+    auto copy = thread.copies.begin();
+    for (; copy != thread.copies.end() && copy->group < thread.n_groups - pending_groups; ++copy) {
+        static const char zeros[16] = {};
+        std::memcpy(copy->to, copy->from ? copy->from : zeros, size_t(copy->bytes));
+    }
+    thread.copies.erase(thread.copies.begin(), copy);
+}
+
+}  // namespace emulator

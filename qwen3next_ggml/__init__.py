@@ -1,5 +1,47 @@
 """A fast engine for Qwen3-Next and Qwen3.5 GGUF files."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .errors import ContextFullError, DeviceError, Error, ModelFileError, SessionFileError
 
-__all__ = ["ContextFullError", "DeviceError", "Error", "ModelFileError", "SessionFileError"]
+if TYPE_CHECKING:
+    from ._native import Device, ModelInfo
+    from .model import Model
+    from .placement import devices
+    from .session import Session
+
+__all__ = [
+    "ContextFullError",
+    "Device",
+    "DeviceError",
+    "Error",
+    "Model",
+    "ModelFileError",
+    "ModelInfo",
+    "Session",
+    "SessionFileError",
+    "devices",
+]
+
+# Imported on first use, so that commands which run no model start at once.
+_HOMES = {
+    "Device": "_native",
+    "Model": "model",
+    "ModelInfo": "_native",
+    "Session": "session",
+    "devices": "placement",
+}
+_SUBMODULES = ("gguf", "ops")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f".{name}", __name__)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES]

@@ -6,7 +6,8 @@ Values stay as the bytes that the file had, so that whatever is read can be writ
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from functools import cached_property
+from typing import Any, BinaryIO, Generic, TypeVar, cast
 
 from gguf.constants import GGUF_DEFAULT_ALIGNMENT, GGUF_VERSION
 from gguf.constants import GGUFValueType as Kind
@@ -25,6 +26,8 @@ SCALARS = {
     Kind.FLOAT64: "d",
     Kind.BOOL: "?",
 }
+_INTEGERS = set(SCALARS) - {Kind.FLOAT32, Kind.FLOAT64, Kind.BOOL}
+_MAX_SETTING_BYTES = 1 << 16
 _USUAL_KINDS = {bool: Kind.BOOL, int: Kind.UINT32, float: Kind.FLOAT32, str: Kind.STRING}
 
 
@@ -98,18 +101,39 @@ class Tensor:
     size: int  # in bytes
 
 
+TensorT = TypeVar("TensorT", bound=Tensor, covariant=True)
+
+
 @dataclass(frozen=True)
-class Header:
+class Header(Generic[TensorT]):
     """What one file declares. Its tensors' data follows in the same order, back to back."""
 
     metadata: dict[str, Value]
-    tensors: Sequence[Tensor]
+    tensors: Sequence[TensorT]
     version: int = GGUF_VERSION
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.metadata[key].decode() if key in self.metadata else default
 
-    @property
+    # A file can give any key any type, so these three return None for what they don't expect.
+
+    def integer(self, key: str) -> int | None:
+        return cast("int | None", self._typed(key, _INTEGERS, array=False))
+
+    def integers(self, key: str) -> list[int] | None:
+        return cast("list[int] | None", self._typed(key, _INTEGERS | {Kind.BOOL}, array=True))
+
+    def text(self, key: str) -> str | None:
+        return cast("str | None", self._typed(key, {Kind.STRING}, array=False))
+
+    def _typed(self, key: str, kinds: set[Kind], array: bool) -> Any:
+        value = self.metadata.get(key)
+        if value is None or len(value.raw) > _MAX_SETTING_BYTES:
+            return None
+        fits = value.item_kind in kinds and (value.kind == Kind.ARRAY) == array
+        return value.decode() if fits else None
+
+    @cached_property
     def alignment(self) -> int:
         return int(self.get("general.alignment", GGUF_DEFAULT_ALIGNMENT))
 

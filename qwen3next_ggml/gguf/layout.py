@@ -52,6 +52,7 @@ class Shapes:
     key_heads: int = 16
     value_heads: int = 32
     state_width: int = 128
+    inner_width: int | None = None  # of all value heads, if they are not state_width wide
     conv_kernel: int = 4
     experts: int = 512
     experts_used: int = 10
@@ -65,7 +66,7 @@ class Shapes:
 
     @property
     def value_width(self) -> int:
-        return self.value_heads * self.state_width
+        return self.inner_width or self.value_heads * self.state_width
 
     @property
     def conv_channels(self) -> int:
@@ -121,7 +122,7 @@ class Shapes:
             "ssm_conv1d.weight": (self.conv_kernel, self.conv_channels),
             "ssm_a": (self.value_heads,),
             "ssm_dt.bias": (self.value_heads,),
-            "ssm_norm.weight": (self.state_width,),
+            "ssm_norm.weight": (self.value_width // self.value_heads,),
             "ssm_out.weight": (self.value_width, self.width),
         }
 
@@ -160,3 +161,8 @@ def split_name(name: str) -> tuple[int | None, str]:
     if len(parts) == 3 and parts[0] == "blk" and parts[1].isascii() and parts[1].isdigit():
         layer, name = int(parts[1]), parts[2]
     return layer, name.removesuffix(".weight").removesuffix(".bias")
+
+
+def significant(shape: Shape) -> Shape:
+    """A shape without its trailing 1s, which mean nothing to ggml."""
+    return significant(shape[:-1]) if shape[-1:] == (1,) else shape

@@ -19,7 +19,7 @@ _SINGLE_FILE_LAYERS = 8
 _SHARD_LAYERS = 3
 
 
-def plan_headers(name: str, shapes: Shapes, mix: Mix) -> list[Header]:
+def plan_headers(name: str, shapes: Shapes, mix: Mix) -> list[Header[Tensor]]:
     metadata = {
         **shapes.metadata(),
         "general.name": Value.of(name),

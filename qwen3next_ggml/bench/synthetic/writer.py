@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from ...gguf.header import Header
+from ...gguf.header import Header, Tensor
 from ...gguf.storage import Progress
 from .weights import RandomWeights
 
 
 def write_files(
     paths: Sequence[Path],
-    headers: Sequence[Header],
+    headers: Sequence[Header[Tensor]],
     weights: RandomWeights,
     progress: Progress | None,
 ) -> None:

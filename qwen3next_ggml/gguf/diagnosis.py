@@ -1,0 +1,63 @@
+"""Says what is wrong with a model's files."""
+
+import logging
+import os
+from collections.abc import Iterator
+
+from gguf.constants import GGUFValueType as Kind
+
+from .files import ModelFiles
+from .findings import Finding, UnusableFileError, listing, printable
+from .reader import read_model
+from .rules import apply_rules
+from .scan import scan
+from .storage import Progress
+from .tensor_types import TYPES
+
+log = logging.getLogger(__name__)
+
+
+def check(
+    path: str | os.PathLike[str], *, deep: bool = False, progress: Progress | None = None
+) -> list[Finding]:
+    """Every fault of a model; none if it is clean. Any shard's name means the whole set.
+
+    A file that cannot be read gives findings marked `unusable`, not an exception. `deep` also
+    scans the data for NaN and infinity, and calls `progress(done, total)` with bytes.
+    """
+    try:
+        model = read_model(path)
+        verdict = apply_rules(model)
+        findings = [*verdict.fixed, *verdict.remaining]
+        if deep and (finding := scan(model, progress)):
+            findings.append(finding)
+    except UnusableFileError as error:
+        return list(error.findings)
+    for note in _beyond_ggml(model):
+        log.warning("%s", note)
+    return findings
+
+
+def diagnose(path: str | os.PathLike[str]) -> str | None:
+    """Why a model cannot be loaded, in `check`'s words; None if its headers show no reason."""
+    try:
+        model = read_model(path)
+        remaining = apply_rules(model).remaining
+    except UnusableFileError as error:
+        return str(error)
+    reasons = [finding.message for finding in remaining if not finding.repairable]
+    return "\n".join([*reasons, *_beyond_ggml(model)]) or None
+
+
+def _beyond_ggml(model: ModelFiles) -> Iterator[str]:
+    """What the format allows, and so is no fault, but our version of ggml cannot load."""
+    path = model.shards[0].path
+    tensors = model.tensors.values()
+    if newer := [f"{t.name} (type {t.type})" for t in tensors if t.type not in TYPES]:
+        yield printable(
+            f"{path} has tensors of a type that this release does not know and cannot run: "
+            f"{listing(newer)}. They come from a newer llama.cpp or from a fork."
+        )
+    metadata = model.header.metadata
+    if nested := [key for key, value in metadata.items() if value.item_kind == Kind.ARRAY]:
+        yield printable(f"{path} has nested arrays, which ggml cannot load: {listing(nested)}.")

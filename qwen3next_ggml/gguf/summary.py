@@ -1,0 +1,105 @@
+"""What a model is, and how much memory it needs."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from .files import ModelFiles
+from .layout import EXPERT_KEYS, KEYS, Shapes
+from .reader import read_model
+from .rules import apply_rules
+from .sizes import declared_shapes, size
+from .tensor_types import type_name
+
+DEFAULT_CONTEXT = 32_768
+
+
+@dataclass(frozen=True)
+class TypeShare:
+    tensors: int
+    parameters: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes for one sequence. Only the weights are known for other architectures."""
+
+    n_ctx: int
+    weights: int
+    kv_cache: int | None
+    recurrent_state: int | None
+    total: int | None
+
+
+@dataclass(frozen=True)
+class Info:
+    name: str | None
+    architecture: str | None
+    version: int
+    files: tuple[Path, ...]
+    bytes: int
+    parameters: int
+    shapes: dict[str, int]
+    types: dict[str, TypeShare]  # the largest share first
+    memory: Memory
+
+
+def info(path: str | os.PathLike[str], n_ctx: int = DEFAULT_CONTEXT) -> Info:
+    """Describe a model from its headers, with the memory it needs for `n_ctx` tokens."""
+    if n_ctx < 1:
+        raise ValueError(f"n_ctx must be positive, not {n_ctx}")
+    model = read_model(path)
+    as_run = apply_rules(model, drop_extras=True).repaired
+    shapes = declared_shapes(as_run)
+    types = _types(model)
+    return Info(
+        name=model.header.text("general.name"),
+        architecture=model.architecture,
+        version=model.header.version,
+        files=tuple(shard.path for shard in model.shards),
+        bytes=sum(shard.size for shard in model.shards),
+        parameters=sum(share.parameters for share in types.values()),
+        shapes=_sizes(model, shapes),
+        types=types,
+        memory=_memory(as_run, shapes, n_ctx),
+    )
+
+
+def _types(model: ModelFiles) -> dict[str, TypeShare]:
+    shares = {}
+    for type_ in {tensor.type for tensor in model.tensors.values()}:
+        tensors = [tensor for tensor in model.tensors.values() if tensor.type == type_]
+        parameters = sum(math.prod(tensor.shape) for tensor in tensors)
+        shares[type_name(type_)] = TypeShare(len(tensors), parameters, sum(t.size for t in tensors))
+    return dict(sorted(shares.items(), key=lambda item: -item[1].bytes))
+
+
+def _attention_layers(shapes: Shapes) -> int:
+    return sum(not shapes.is_recurrent(layer) for layer in range(shapes.layers))
+
+
+def _sizes(model: ModelFiles, shapes: Shapes | None) -> dict[str, int]:
+    if shapes is None:
+        sizes = {name: size(model, suffix) for name, suffix in (KEYS | EXPERT_KEYS).items()}
+    else:
+        unused = ["dense_width"] if shapes.has_experts else list(EXPERT_KEYS)
+        names = [name for name in ("vocab", *KEYS, *EXPERT_KEYS) if name not in unused]
+        sizes = {name: getattr(shapes, name) for name in names}
+        del sizes["attention_interval"]
+        sizes["attention_layers"] = _attention_layers(shapes)
+    return {name: value for name, value in sizes.items() if value}
+
+
+def _memory(model: ModelFiles, shapes: Shapes | None, n_ctx: int) -> Memory:
+    weights = sum(tensor.size for tensor in model.tensors.values())
+    if shapes is None:
+        return Memory(n_ctx, weights, None, None, None)
+    attention_layers = _attention_layers(shapes)
+    keys_and_values = 2 * shapes.kv_heads * shapes.head_width
+    kv_cache = 2 * attention_layers * n_ctx * keys_and_values  # in F16
+    rule = shapes.state_width * shapes.value_width
+    conv = (shapes.conv_kernel - 1) * shapes.conv_channels
+    state = 4 * (shapes.layers - attention_layers) * (rule + conv)  # in F32
+    return Memory(n_ctx, weights, kv_cache, state, weights + kv_cache + state)

@@ -7,8 +7,11 @@ from .errors import ContextFullError, DeviceError, Error, ModelFileError, Sessio
 
 if TYPE_CHECKING:
     from ._native import Device, ModelInfo
+    from .generation import Stream
+    from .hub import download
     from .model import Model
     from .placement import devices
+    from .reply import Reply, Timings
     from .session import Session
 
 __all__ = [
@@ -19,9 +22,13 @@ __all__ = [
     "Model",
     "ModelFileError",
     "ModelInfo",
+    "Reply",
     "Session",
     "SessionFileError",
+    "Stream",
+    "Timings",
     "devices",
+    "download",
 ]
 
 # Imported on first use, so that commands which run no model start at once.
@@ -29,8 +36,12 @@ _HOMES = {
     "Device": "_native",
     "Model": "model",
     "ModelInfo": "_native",
+    "Reply": "reply",
     "Session": "session",
+    "Stream": "generation",
+    "Timings": "reply",
     "devices": "placement",
+    "download": "hub",
 }
 _SUBMODULES = ("gguf", "ops")
 

@@ -276,6 +276,7 @@ class Model(_Handle):
         info = _ffi.new("qn_model_info*")
         self._lib.qn_model_describe(self._pointer, info)
         self.info = _record(ModelInfo, info)
+        self._fingerprint: int | None = None
 
     def metadata(self, key: str) -> str | None:
         pointer = self._pointer
@@ -283,7 +284,9 @@ class Model(_Handle):
         return _text(value) if value else None
 
     def fingerprint(self) -> int:
-        return int(_out("uint64_t", self._lib.qn_model_fingerprint, self._pointer))
+        if self._fingerprint is None:
+            self._fingerprint = int(_out("uint64_t", self._lib.qn_model_fingerprint, self._pointer))
+        return self._fingerprint
 
     def tokenize(self, text: bytes, parse_special: bool) -> list[int]:
         capacity = len(text) + 1

@@ -1,20 +1,29 @@
 """A model's weights on their devices."""
 
+import collections
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from . import _checks, _native, placement
+from . import _checks, _native, placement, sampling
 from ._native import ContextOptions, ModelInfo
+from .batch import run_batch
+from .chat import Message
 from .cores import default_threads
 from .errors import ModelFileError
+from .generation import Generation, Options, Pieces, TextSource, check_names
+from .prompts import Prompt, Prompter, TemplateOptions
+from .reply import Reply
 from .session import Session
 from .state.sequence import Progress, TokenSequence
-from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 KERNELS = ("auto", "portable", "chunked", "fused")
 KV_TYPES = ("f16", "q8_0")
@@ -24,8 +33,8 @@ CHECKPOINT_BYTES = 1 << 30
 CHECKPOINT_INTERVAL = 2048
 
 
-class Model:
-    """A GGUF file, loaded. Threads may share it."""
+class Model(TextSource):
+    """A GGUF file, loaded. Threads may share it. docs/library.md describes the arguments."""
 
     def __init__(
         self,
@@ -74,18 +83,50 @@ class Model:
         placed = placement.default_ubatch(self.info.devices.split(","), self.info.n_cpu_moe > 0)
         context = replace(context, n_ubatch=min(placed, context.n_ubatch))
         self._options = _override(context, self.info.n_ctx_train, n_ctx, n_ubatch, type_k, type_v)
-        self._tokenizer = Tokenizer(self._native)
+        super().__init__(Prompter(self._native), sampling.defaults(self._native.metadata))
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._sessions_lock = threading.Lock()
+        self._idle: collections.deque[Session] = collections.deque(maxlen=1)
+
+    @property
+    def n_ctx(self) -> int:
+        return self._options.n_ctx
 
     @property
     def n_threads(self) -> int:
         return self._options.n_threads
 
     def tokenize(self, text: str, *, special: bool = True) -> list[int]:
-        return self._tokenizer.encode(text, special=special)
+        """`special` turns spellings such as <|im_end|> into control tokens. No BOS is added."""
+        return self._prompter.tokenizer.encode(text, special=special)
 
     def detokenize(self, tokens: Iterable[int], *, special: bool = True) -> str:
-        return self._tokenizer.decode(tokens, special=special)
+        """`special` spells control tokens out; otherwise they are left out."""
+        return self._prompter.tokenizer.decode(tokens, special=special)
+
+    def render_chat(self, messages: Sequence[Message], **options: "Unpack[TemplateOptions]") -> str:
+        """The text that `chat` continues."""
+        check_names(options, TemplateOptions)
+        return self._prompter.render(messages, options)
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *, n_parallel: int = 16, **options: "Unpack[Options]"
+    ) -> list[Reply]:
+        """As `generate` for each prompt, with up to `n_parallel` of them decoded in one step."""
+        if isinstance(prompts, str):
+            raise TypeError("prompts must be a list of prompts, not one string")
+        n_parallel = _checks.integer("n_parallel", n_parallel, 1)
+        generations = [self._generation(prompt, options) for prompt in prompts]
+        if generations:
+            width = min(n_parallel, len(generations), self._options.n_ubatch)
+            n_ctx = max(len(generation.prompt) + generation.limit for generation in generations)
+            # Only the forks between prompts are ever returned to, so no interval falls due.
+            sequence = self._sequence(
+                replace(self._options, n_ctx=n_ctx, n_slots=width + 1), interval=n_ctx
+            )
+            with sequence.context:
+                run_batch(generations, sequence)
+        return [generation.reply() for generation in generations]
 
     def session(
         self,
@@ -97,14 +138,20 @@ class Model:
         checkpoint_bytes: int | None = None,
         checkpoint_interval: int | None = None,
     ) -> Session:
+        """A new, empty sequence. Arguments that are left out take the model's values."""
         options = _override(self._options, self.info.n_ctx_train, n_ctx, n_ubatch, type_k, type_v)
-        session = Session(self._sequence(options, checkpoint_bytes, checkpoint_interval))
-        self._sessions.add(session)
+        sequence = self._sequence(options, checkpoint_bytes, checkpoint_interval)
+        session = Session(sequence, self._prompter, self._defaults)
+        with self._sessions_lock:
+            self._sessions.add(session)
         return session
 
     def close(self) -> None:
+        """Frees the weights, and closes the model's sessions."""
         self._native.close()
-        for session in list(self._sessions):
+        with self._sessions_lock:
+            sessions = list(self._sessions)
+        for session in sessions:
             session.close()
 
     def __enter__(self) -> "Model":
@@ -112,6 +159,17 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _run(self, generation: Generation) -> Pieces:
+        """Borrows the session that served the last call; if that is busy, makes another."""
+        try:
+            session = self._idle.pop()
+        except IndexError:
+            session = self.session()
+        try:
+            yield from session._run(generation)
+        finally:
+            self._idle.append(session)
 
     def _sequence(
         self, options: ContextOptions, budget: int | None = None, interval: int | None = None

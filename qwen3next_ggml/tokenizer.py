@@ -17,6 +17,8 @@ class Tokenizer:
 
     def require(self) -> None:
         """Raises unless text can be used."""
+        if self._model.closed:
+            raise ValueError("the model is closed")
         if not self._model.info.has_tokenizer:
             raise ModelFileError(
                 "This model's file has no tokenizer, so it takes token ids only: use Session.eval."
@@ -39,7 +41,6 @@ class Tokenizer:
         data = b"".join(info.data for info in infos if special or not info.control)
         return data.decode(errors="replace")
 
-    @functools.cached_property
     def control_tokens(self) -> dict[str, int]:
         """Each control token, by its spelling."""
         tokens = self._model.control_tokens()

@@ -60,7 +60,6 @@ class TokenSequence:
         start = position = len(held)
         end = start + len(tokens)
         check_room(end, self.context.options.n_ctx)
-        held.extend(tokens)
         while position < end:
             stop = min(end, position + self.context.options.n_ubatch)
             if self.checkpoints.capacity:
@@ -68,7 +67,7 @@ class TokenSequence:
             mode = logits if stop == end or logits == "all" else "none"
             if self._progress and stop < end:
                 self._progress("prompt", position - start, len(tokens))
-            step = held[position:stop]
+            held[position:] = step = tokens[position - start : stop - start]
             self.context.eval(step, slot=self.slot, logits=mode, n_candidates=n_candidates)
             if out is not None and mode != "none":
                 self.context.read_logits(

@@ -1,0 +1,122 @@
+"""Text, token ids or messages to the tokens of a prompt."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _native, chat
+from .chat import Message
+from .errors import ModelFileError
+from .tokenizer import Tokenizer, token_ids
+
+Prompt = str | Sequence[int] | NDArray[np.integer[Any]] | Sequence[Message]
+
+
+class TemplateOptions(TypedDict, total=False):
+    """How messages become a prompt. None is the same as leaving an option out."""
+
+    system: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    enable_thinking: bool | None
+    template_args: Mapping[str, Any] | None
+    chat_template: str | None
+
+
+class Prompter:
+    def __init__(self, model: _native.Model) -> None:
+        self.model = model
+        self.tokenizer = Tokenizer(model)
+
+    def tokens(self, prompt: Prompt, options: TemplateOptions) -> list[int]:
+        self.tokenizer.require()
+        info = self.model.info
+        if _is_chat(prompt):
+            template, messages, variables = self._template_inputs(prompt, options)
+            guard = self._control_tokens.guard
+            text = chat.render(template, guard(messages), self._special_names | guard(variables))
+            tokens = self._control_tokens.tokenize(text)
+        elif given := [name for name in TemplateOptions.__annotations__ if _has(options, name)]:
+            raise ValueError(f"{given[0]} needs a list of messages, but the prompt is not one")
+        elif isinstance(prompt, str):
+            tokens = self.tokenizer.encode(prompt, special=True)
+            if tokens and info.add_bos and info.bos_token not in (-1, tokens[0]):
+                tokens.insert(0, info.bos_token)
+        else:
+            tokens = token_ids(prompt, info.n_vocab)
+        if not tokens:
+            raise ValueError("the prompt is empty")
+        return tokens
+
+    def render(self, messages: Sequence[Message], options: TemplateOptions) -> str:
+        template, messages, variables = self._template_inputs(messages, options)
+        return chat.render(template, messages, self._special_names | variables)
+
+    def message_starts(self, tokens: list[int]) -> list[int]:
+        """Where each message but the first begins: at the control token after the end of a turn."""
+        describe = self.tokenizer.describe
+        ends = {token for token in set(tokens) if describe(token).ends_generation}
+        starts = []
+        for after in (index + 1 for index, token in enumerate(tokens) if token in ends):
+            nearby = range(after, min(after + 3, len(tokens)))
+            starts.append(next((i for i in nearby if describe(tokens[i]).control), after))
+        return starts
+
+    def _template_inputs(
+        self, conversation: object, options: TemplateOptions
+    ) -> tuple[str, list[Message], dict[str, Any]]:
+        _check_types(options)
+        messages = chat.check_messages(conversation)
+        if (system := options.get("system")) is not None:
+            if messages[0]["role"] == "system":
+                raise ValueError("system is given, but the messages already start with one")
+            messages.insert(0, {"role": "system", "content": system})
+        variables = dict(options.get("template_args") or {})
+        variables |= {n: options.get(n) for n in ("tools", "enable_thinking") if _has(options, n)}
+        template = options.get("chat_template") or self.model.metadata("tokenizer.chat_template")
+        if not template:
+            raise ModelFileError(
+                "This model's file has no chat template. "
+                "Give one with chat_template (--chat-template-file)."
+            )
+        return template, messages, variables
+
+    @functools.cached_property
+    def _control_tokens(self) -> chat.ControlTokens:
+        encode = functools.partial(self.tokenizer.encode, special=False)
+        return chat.ControlTokens(self.tokenizer.control_tokens(), encode)
+
+    @functools.cached_property
+    def _special_names(self) -> dict[str, str]:
+        tokens = {"bos_token": self.model.info.bos_token, "eos_token": self.model.info.eos_token}
+        spell = functools.partial(self.tokenizer.decode, special=True)
+        return {name: spell([token]) for name, token in tokens.items() if token >= 0}
+
+
+def _is_chat(prompt: object) -> bool:
+    if isinstance(prompt, Mapping) or not isinstance(prompt, Iterable):
+        raise TypeError(
+            "a prompt must be a string, a list of token ids or a list of messages, "
+            f"not {type(prompt).__name__}"
+        )
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _has(options: TemplateOptions, name: str) -> bool:
+    return options.get(name) is not None
+
+
+def _check_types(options: TemplateOptions) -> None:
+    """Templates would ignore most of these mistakes."""
+    expected: dict[str, tuple[type | tuple[type, ...], str]] = {
+        "system": (str, "a string"),
+        "tools": ((list, tuple), "a list of JSON schemas"),
+        "enable_thinking": (bool, "True or False"),
+        "template_args": (Mapping, "a dict"),
+        "chat_template": (str, "a string"),
+    }
+    for name, (kind, words) in expected.items():
+        if _has(options, name) and not isinstance(options.get(name), kind):
+            raise TypeError(f"{name} must be {words}, not {type(options.get(name)).__name__}")

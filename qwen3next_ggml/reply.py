@@ -1,0 +1,75 @@
+"""What generation returns, and how its text is put together."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Timings:
+    """`prompt_seconds` runs to the first token, and `decode_seconds` covers the others."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    evaluated_tokens: int
+    generated_tokens: int
+    prompt_seconds: float
+    decode_seconds: float
+
+    @property
+    def prompt_tokens_per_second(self) -> float:
+        return self.evaluated_tokens / self.prompt_seconds if self.prompt_seconds else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return (self.generated_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`tokens` includes those that ended it; `text` has no control token and no stop string."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    timings: Timings
+
+
+class TextBuilder:
+    """Turns tokens' bytes into text, holding back what may begin a character or a stop string."""
+
+    def __init__(self, stop: str | Sequence[str] = ()) -> None:
+        stops = [stop] if isinstance(stop, str) else stop
+        if not isinstance(stops, Sequence) or not all(isinstance(word, str) for word in stops):
+            raise TypeError(f"stop must be a string or a list of strings, not {stop!r}")
+        if "" in stops:
+            raise ValueError("a stop string is empty")
+        self.stopped = False
+        self._stops = tuple(stops)
+        self._beginnings = {word[:n] for word in stops for n in range(1, len(word))}
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self._pieces: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def add(self, data: bytes, final: bool = False) -> str:
+        """Returns the text that has become certain."""
+        text = self._held + self._decoder.decode(data, final)
+        certain = len(text)
+        if self._stops:
+            found = [(text.find(word), len(word)) for word in self._stops if word in text]
+            if found:
+                # The one that is complete first, so that the cut does not depend on the tokens.
+                certain, _ = min(found, key=lambda match: (sum(match), match[0]))
+                self.stopped = True
+            elif not final:
+                certain = next((i for i in range(certain) if text[i:] in self._beginnings), certain)
+        piece, self._held = text[:certain], text[certain:]
+        self._pieces.append(piece)
+        return piece

@@ -84,16 +84,29 @@ def _find_devices(name: str) -> list[int]:
     return [device]
 
 
+def _is_gpu(device: int) -> bool:
+    return _function("ggml-base", "ggml_backend_dev_type", c_int, c_void_p)(device) in _GPU_TYPES
+
+
+def free_gpu_bytes() -> int:
+    """The free memory of all this machine's GPUs."""
+    query = _function("ggml-base", "ggml_backend_dev_memory", None, c_void_p, c_void_p, c_void_p)
+    free, total, result = c_size_t(), c_size_t(), 0
+    for device in filter(_is_gpu, _registered("dev")):
+        query(device, ctypes.byref(free), ctypes.byref(total))
+        result += free.value
+    return result
+
+
 def build() -> dict[str, str]:
     """llama-bench's fields that describe the build and the machine."""
-    kind = _function("ggml-base", "ggml_backend_dev_type", c_int, c_void_p)
     devices = [
-        (kind(device) in _GPU_TYPES, _text("ggml_backend_dev_description", device))
+        (_is_gpu(device), _text("ggml_backend_dev_description", device))
         for device in _registered("dev")
     ]
     back_ends = [_text("ggml_backend_reg_name", registry) for registry in _registered("reg")]
     return {
-        "build_commit": _function("ggml-base", "ggml_commit", c_char_p)().decode(),
+        "build_commit": _function("ggml-base", "ggml_commit", c_char_p)().decode()[:7],
         "cpu_info": ", ".join(name for gpu, name in devices if not gpu),
         "gpu_info": ", ".join(name for gpu, name in devices if gpu),
         "backends": ",".join(name for name in back_ends if name not in ("CPU", "RPC")) or "CPU",

@@ -1,0 +1,1 @@
+"""Measures speed, compares results, and makes synthetic models to measure."""

@@ -1,0 +1,109 @@
+"""Finds an engine's best settings with few trials.
+
+It climbs along one setting at a time, and only along those that can matter for the device and the
+test. All cases climb in step, so that they share each load of the model.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..errors import Error
+from .cases import DEFAULT_UBATCH, Case, Effort, Engine, Loaded, Run
+
+log = logging.getLogger(__name__)
+
+Axes = Mapping[str, Callable[[Case], Sequence[Any]]]
+"""For each setting, in the order of the search, the values that a case may take."""
+
+_MICRO_BATCHES = (256, 512, 1024, 2048, 4096)
+_TRIAL = Effort(repetitions=3, warm_up=False, enough_seconds=1.5)
+_TRIAL_STEPS = 24
+
+
+def micro_batches(case: Case) -> list[int]:
+    """The micro-batches that cut this case's prompt differently."""
+    longest = min(case.n_prompt, case.n_batch or case.n_prompt)
+    if longest <= _MICRO_BATCHES[0]:
+        return [DEFAULT_UBATCH]
+    return [size for size in _MICRO_BATCHES if size < 2 * longest]
+
+
+def peer_axes(loaded: Loaded, fit: bool) -> Axes:
+    """What to try for llama.cpp, on the devices that our engine chose."""
+    hybrid = loaded.hybrid
+    return {
+        "n_cpu_moe": lambda case: range(loaded.n_layer + 1) if fit and loaded.n_cpu_moe else (),
+        "n_ubatch": micro_batches,
+        "flash_attn": lambda case: ("on", "off") if case.type_v == "f16" else (),
+        # Steps of fewer than 32 tokens are never offloaded.
+        "no_op_offload": lambda case: (
+            (False, True) if hybrid and max(case.n_prompt, case.n_seqs) >= 32 else ()
+        ),
+        "load_mode": lambda case: ("auto", "none") if hybrid else (),
+        "no_host": lambda case: (False, True) if hybrid else (),
+        # Beside a GPU, weights in RAM go to its host buffer, where they are not repacked.
+        "repack": lambda case: (True, False) if not loaded.uses_gpu or case.no_host else (),
+    }
+
+
+def best_settings(engine: Engine, cases: Sequence[Case], axes: Axes) -> dict[Case, Case]:
+    """Each case with the fastest settings found from it."""
+    trials = _Trials(engine)
+    best = {case: case for case in cases}
+    for setting, values in axes.items():
+        for direction in (-1, 1):
+            reached = dict(best)
+            while steps := _neighbours(reached, setting, values, direction):
+                trials.run([*(best[case] for case in steps), *steps.values()], setting)
+                reached = {}
+                for case, step in steps.items():
+                    new, old = trials.time(step), trials.time(best[case])
+                    # One more layer on the GPU gains less than a short trial can tell.
+                    fits_more = setting == "n_cpu_moe" and new < math.inf and direction < 0
+                    if new < old or fits_more:
+                        best[case] = step
+                    if best[case] == step or old == math.inf:
+                        reached[case] = step
+    return best
+
+
+def _neighbours(
+    cases: Mapping[Case, Case],
+    setting: str,
+    values: Callable[[Case], Sequence[Any]],
+    direction: int,
+) -> dict[Case, Case]:
+    steps = {}
+    for origin, case in cases.items():
+        choices, value = values(case), getattr(case, setting)
+        if value in choices and 0 <= (index := choices.index(value) + direction) < len(choices):
+            steps[origin] = replace(case, **{setting: choices[index]})
+    return steps
+
+
+class _Trials:
+    def __init__(self, engine: Engine):
+        self._engine = engine
+        self._times: dict[Case, float] = {}
+
+    def run(self, cases: Sequence[Case], setting: str) -> None:
+        new = [case for case in dict.fromkeys(map(_shortened, cases)) if case not in self._times]
+        for case, result in self._engine.measure(new, _TRIAL):
+            self._times[case] = min(result.samples) if isinstance(result, Run) else math.inf
+            speed = case.tokens * 1e9 / self._times[case]
+            outcome = result if isinstance(result, Error) else f"{speed:.2f} t/s"
+            name, value = self._engine.name, getattr(case, setting)
+            log.info("%s: tried %s with %s=%s: %s", name, case, setting, value, outcome)
+
+    def time(self, case: Case) -> float:
+        """Infinite if the settings do not work, which mostly means that they need more memory."""
+        return self._times[_shortened(case)]
+
+
+def _shortened(case: Case) -> Case:
+    if case.n_prompt or case.n_gen <= _TRIAL_STEPS:
+        return case
+    return replace(case, n_gen=_TRIAL_STEPS, n_ctx=case.context)

@@ -1,0 +1,196 @@
+"""`bench`: tokens per second, alone or beside llama.cpp; a profile; or one op."""
+
+import argparse
+import contextlib
+import itertools
+import logging
+import signal
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..bench import delta_rule, profile
+from ..bench.cases import Effort, expand
+from ..bench.fields import FIELDS, Row
+from ..bench.runner import Contest, run_alone, run_beside_peer
+from ..bench.synthetic import synthetic_model
+from ..bench.tables import SpeedTable
+from ..bench.writers import Writer, machine_writer
+from ..cores import default_threads
+from .bench_options import add_arguments as configure
+
+__all__ = ["configure", "run"]
+
+log = logging.getLogger("qwen3next_ggml.bench")
+
+_SETTINGS = (
+    *("devices", "tensor_split", "n_gpu_layers", "n_cpu_moe", "kernels", "n_batch", "n_ubatch"),
+    *("n_ctx", "type_k", "type_v", "flash_attn", "n_threads", "n_depth"),
+)
+"""From the slowest to change to the fastest, which is llama-bench's order."""
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.peer is None and (args.rounds or args.peer_set or args.no_search):
+        raise ValueError("--rounds, --peer-set and --no-search need --peer")
+    with _status(args.verbose) as status, _terminate_as_interrupt():
+        (_time_op if args.op else _time_model)(args, status)
+    return 0
+
+
+def _time_model(args: argparse.Namespace, status: "_Status") -> None:
+    settings = {name: values for name in _SETTINGS if (values := getattr(args, name))}
+    if args.rpc:
+        servers = tuple(f"rpc:{server}" for server in args.rpc)
+        settings["devices"] = [servers + local for local in args.devices or [("auto",)]]
+    tests = [
+        *((n_prompt, 0, 1) for n_prompt in args.n_prompt or [512]),
+        *itertools.product([0], args.n_gen or [128], args.n_seqs or [1]),
+        *((n_prompt, n_gen, 1) for n_prompt, n_gen in args.pairs or []),
+    ]
+    tests = [test for test in tests if any(test[:2])]
+    if not tests:
+        raise ValueError("there is nothing to run: -p and -n are both 0")
+    cases = expand({"model": _models(args)} | settings | {"n_threads": _threads(args)}, tests)
+    effort = Effort(args.repetitions, not args.no_warmup, args.delay)
+
+    if args.profile:
+        with _output(args, status, "profile", profile.FIELDS, profile.ProfileTable) as report:
+            profile.run_profiles(cases, effort, report)
+        return
+
+    shown = [name for name in (*settings, "n_seqs") if getattr(args, name) and name != "n_depth"]
+    search_ours = args.peer is not None and not (args.no_search or args.n_ubatch)
+    if len({case.model for case in cases}) > 1:
+        shown.insert(0, "model_filename")
+    if search_ours:
+        shown.append("n_ubatch")
+
+    def table(stream: TextIO) -> Writer:
+        return SpeedTable(stream, shown, cases, peer=args.peer is not None)
+
+    with _output(args, status, "llama_bench", FIELDS, table) as report:
+        if args.peer is None:
+            run_alone(cases, effort, report)
+            return
+        contest = Contest(
+            executable=Path(args.peer) if args.peer else None,
+            rounds=args.rounds or Contest.rounds,
+            pinned=dict(args.peer_set),
+            search_peer=not args.no_search,
+            search_ours=search_ours,
+        )
+        run_beside_peer(cases, effort, contest, report)
+
+
+def _time_op(args: argparse.Namespace, status: "_Status") -> None:
+    others = set(_SETTINGS) - {"devices", "kernels", "n_threads"}
+    others |= {"model", "layers", "shapes", "mix", "n_gen", "pairs", "n_seqs", "rpc"}
+    if any(getattr(args, name) for name in others):
+        raise ValueError("--op runs no model: it takes only -p, -t, -r, -dev and --kernels")
+    if any(len(devices) > 1 for devices in args.devices or []):
+        raise ValueError("--op runs on one device at a time: separate them with commas")
+    kernels = args.kernels or ["chunked", "portable", "auto"]
+    lengths = [n for n in args.n_prompt or [1, 512, 2048] if n]
+    with _output(args, status, args.op, delta_rule.FIELDS, delta_rule.OpTable) as report:
+        for (device,), n_threads, n_tokens in itertools.product(
+            args.devices or [("auto",)], _threads(args), lengths
+        ):
+            log.info("%s at %d tokens", args.op, n_tokens)
+            for row in delta_rule.run(device, n_threads, n_tokens, kernels, args.repetitions):
+                report(row)
+
+
+def _threads(args: argparse.Namespace) -> Sequence[int]:
+    return args.n_threads or [default_threads()]
+
+
+def _models(args: argparse.Namespace) -> Sequence[str]:
+    if args.model and not args.layers and (args.shapes or args.mix):
+        raise ValueError(
+            "--shapes and --mix describe a synthetic model: add --synthetic, or drop -m"
+        )
+
+    def progress(done: int, total: int) -> None:
+        if not args.verbose:
+            log.info("writing a synthetic model: %.1f of %.1f GB", done / 1e9, total / 1e9)
+
+    depths = args.layers or ([] if args.model else [4])
+    recipes = itertools.product(depths, args.shapes or ["80b"], args.mix or ["q4_k_m"])
+    made = [str(synthetic_model(*recipe, progress=progress)) for recipe in recipes]
+    return [*(args.model or []), *made]
+
+
+@contextlib.contextmanager
+def _output(
+    args: argparse.Namespace,
+    status: "_Status",
+    table: str,
+    fields: Mapping[str, type[Any]],
+    markdown: Callable[[TextIO], Writer],
+) -> Iterator[Callable[[Row], None]]:
+    """The function that prints a row. The documents are finished however the run ends."""
+    writers = [
+        markdown(stream) if form == "md" else machine_writer(form, stream, table, fields)
+        for form, stream in ((args.output, sys.stdout), (args.output_err, sys.stderr))
+        if form != "none"
+    ]
+
+    def report(row: Row) -> None:
+        status.clear()
+        for writer in writers:
+            writer.write(row)
+
+    try:
+        yield report
+    finally:
+        status.clear()
+        for writer in writers:
+            writer.close()
+
+
+class _Status(logging.Handler):
+    """Shows what is running on one line of a terminal. No thread redraws it during a test."""
+
+    def __init__(self, verbose: bool):
+        super().__init__()
+        self._verbose, self._width = verbose, 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.clear()
+        if self._verbose or record.levelno > logging.INFO:
+            print(record.getMessage(), file=sys.stderr, flush=True)
+        elif sys.stderr.isatty():
+            text = record.getMessage().partition("\n")[0][:78]
+            self._width = len(text)
+            print(text, end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._width:
+            print(f"\r{'':{self._width}}\r", end="", file=sys.stderr, flush=True)
+        self._width = 0
+
+
+@contextlib.contextmanager
+def _status(verbose: bool) -> Iterator[_Status]:
+    status = _Status(verbose)
+    log.addHandler(status)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield status
+    finally:
+        status.clear()
+        log.removeHandler(status)
+        log.propagate = True
+
+
+@contextlib.contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    """So that a run that `timeout` ends keeps its rows too, and leaves no child behind."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

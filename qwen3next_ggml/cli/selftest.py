@@ -1,0 +1,55 @@
+"""`selftest`: checks a device against the reference, or a model file against llama.cpp."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from . import options
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-m", "--model", type=Path, metavar="FILE", help="compare with llama.cpp on this file")
+    text = parser.add_mutually_exclusive_group().add_argument
+    text("-p", "--prompt", metavar="TEXT", help="with -m, the text (default: prose and code)")
+    text("-f", "--file", type=Path, help="with -m, read the text from this UTF-8 file")
+    add("-t", "--threads", type=int, metavar="N", help="CPU threads (default: one for each core)")
+    options.add_device_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from ..selftest import report
+
+    text = args.file.read_text(encoding="utf-8") if args.file else args.prompt
+    if text is not None and args.model is None:
+        raise ValueError("a text needs a model: add -m FILE")
+    model_options = options.device_options(args) | {"n_threads": args.threads}
+    # A driver may crash the process, so each line goes out as soon as it is known.
+    print(report.environment(), flush=True)
+    print(f"testing: --device {args.device} --kernels {args.kernels}\n", flush=True)
+    if args.model is None:
+        problems = _check_device(model_options)
+    else:
+        problems = _check_file(args.model, text, model_options)
+    print(f"\nFAILED: {'; '.join(problems)}" if problems else "\nPASSED")
+    return 1 if problems else 0
+
+
+def _check_device(model_options: dict[str, Any]) -> list[str]:
+    from ..selftest import device, report
+
+    results = {}
+    for case in device.CASES:
+        results[case.name] = device.check_case(case, **model_options)
+        print(report.case_result(case.name, results[case.name]), flush=True)
+    print(f"\n{report.op_table(results)}")
+    failed = (finding.op for findings in results.values() for finding in findings if finding.failed)
+    return list(dict.fromkeys(failed))
+
+
+def _check_file(path: Path, text: str | None, model_options: dict[str, Any]) -> list[str]:
+    from ..selftest import agreement, report
+
+    result = agreement.measure_agreement(path, text, **model_options)
+    print(report.agreement_table(result))
+    return result.disagreements()

@@ -1,0 +1,96 @@
+"""Runs steps on the engine and keeps what every op produced."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._native import Context, ContextOptions
+from ..model import Model
+from .weights import Array
+
+
+@dataclass(frozen=True)
+class Step:
+    """Several tokens of one slot, or one token each of several slots."""
+
+    n_tokens: int = 1
+    slot: int = 0
+    n_seqs: int = 1
+
+    @property
+    def kind(self) -> str:
+        return "batch" if self.n_seqs > 1 else "prefill" if self.n_tokens > 1 else "decode"
+
+    @property
+    def slots(self) -> list[int]:
+        """The slot of each token."""
+        return list(range(self.slot, self.slot + self.n_seqs)) * self.n_tokens
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Arrays have a row for each token, in the order in which the steps ran."""
+
+    kv_types: tuple[str, str]
+    on_cpu: bool
+    tokens: NDArray[np.int64]
+    kinds: NDArray[np.str_]
+    sequences: list[NDArray[np.intp]]  # the rows of each slot that was used
+    traced: dict[str, Array]
+    untraced_logits: Array  # of a second run, as tracing changes how a step is executed
+    tiers: dict[tuple[str, str], set[str]]  # by op and kind of step
+    states: list[NDArray[np.uint8]]  # of each sequence at the end: see qn_state_read
+    caches: list[NDArray[np.uint8]]  # and qn_kv_read
+
+
+def record(
+    model: Model, steps: Sequence[Step], *, type_k: str = "f16", type_v: str = "f16"
+) -> Recording:
+    slots = np.concatenate([step.slots for step in steps])
+    sizes = [len(step.slots) for step in steps]
+    lengths = {slot: count for slot, count in enumerate(np.bincount(slots).tolist()) if count}
+    tokens = np.random.default_rng(0).integers(model.info.n_vocab, size=len(slots))
+    pieces = np.split(tokens, np.cumsum(sizes[:-1]))
+    options = ContextOptions(
+        max(lengths.values()), max(sizes), model.n_threads, max(lengths) + 1, type_k, type_v
+    )
+    traces, logits, states, caches = [], [], [], []
+    tiers = defaultdict(set)
+    with Context(model._native, options) as context:
+        for step, piece in zip(steps, pieces, strict=True):
+            logits.append(_run(context, step, piece))
+        for slot in lengths:
+            context.reset(slot)
+        context.inspect("trace")
+        for step, piece in zip(steps, pieces, strict=True):
+            _run(context, step, piece)
+            traces.append(context.trace())
+            for op in context.report()["ops"]:
+                tiers[op["name"], step.kind].add(op["tier"])
+        for slot, length in lengths.items():
+            states.append(np.empty(model.info.state_bytes, np.uint8))
+            context.read_state(slot, states[-1])
+            caches.append(np.empty(length * context.kv_bytes_per_token, np.uint8))
+            context.read_kv(slot, 0, length, caches[-1])
+    return Recording(
+        kv_types=(type_k, type_v),
+        on_cpu=set(model.info.devices.split(",")) == {"cpu"},
+        tokens=tokens,
+        kinds=np.repeat([step.kind for step in steps], sizes),
+        sequences=[np.flatnonzero(slots == slot) for slot in lengths],
+        traced={name: np.vstack([t[name] for t in traces], dtype=np.float64) for name in traces[0]},
+        untraced_logits=np.vstack(logits, dtype=np.float64),
+        tiers=dict(tiers),
+        states=states,
+        caches=caches,
+    )
+
+
+def _run(context: Context, step: Step, tokens: NDArray[np.int64]) -> NDArray[np.float32]:
+    context.eval(tokens.tolist(), slot=step.slot, n_seqs=step.n_seqs, logits="all")
+    logits = np.empty((len(tokens), context.info.n_vocab), np.float32)
+    context.read_logits(logits)
+    return logits

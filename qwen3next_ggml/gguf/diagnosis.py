@@ -41,12 +41,10 @@ def check(
 def diagnose(path: str | os.PathLike[str]) -> str | None:
     """Why a model cannot be loaded, in `check`'s words; None if its headers show no reason."""
     try:
-        model = read_model(path)
-        remaining = apply_rules(model).remaining
+        remaining = apply_rules(read_model(path)).remaining
     except UnusableFileError as error:
         return str(error)
-    reasons = [finding.message for finding in remaining if not finding.repairable]
-    return "\n".join([*reasons, *_beyond_ggml(model)]) or None
+    return "\n".join(finding.message for finding in remaining if not finding.repairable) or None
 
 
 def _beyond_ggml(model: ModelFiles) -> Iterator[str]:
@@ -60,4 +58,4 @@ def _beyond_ggml(model: ModelFiles) -> Iterator[str]:
         )
     metadata = model.header.metadata
     if nested := [key for key, value in metadata.items() if value.item_kind == Kind.ARRAY]:
-        yield printable(f"{path} has nested arrays, which ggml cannot load: {listing(nested)}.")
+        yield printable(f"{path} has nested arrays, which llama.cpp refuses: {listing(nested)}.")

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._atomic import StagedFile
 from .copier import Copier
 from .files import Shard
 from .findings import Finding
 from .reader import read_model
 from .rules import apply_rules
-from .staging import StagedFile
 from .storage import Progress, require_space
 from .targets import in_place_target, output_targets, require_free
 
@@ -115,8 +115,12 @@ def _write(jobs: Sequence[_Job], advance: Callable[[int], None], replace: bool) 
     with contextlib.ExitStack() as stack:
         files = []
         for job in jobs:
-            files.append(stack.enter_context(contextlib.closing(StagedFile(job.target))))
-            job.write(files[-1], advance)
+            try:
+                files.append(stack.enter_context(contextlib.closing(StagedFile(job.target))))
+                job.write(files[-1], advance)
+            except OSError as error:
+                fault = f"Cannot write {job.target}: {error.strerror}. The input is intact."
+                raise OSError(error.errno, fault) from error
         for job in jobs:
             require_free(job.target, replace)  # Minutes may have passed since the first look.
         for staged in files:

@@ -1,6 +1,5 @@
 """Where a repair may write."""
 
-import errno
 import os
 import re
 from collections.abc import Sequence
@@ -31,7 +30,7 @@ def output_targets(
     else:
         targets = shard_paths(path, len(sources))
     if not (folder := targets[0].parent).is_dir():
-        raise FileNotFoundError(errno.ENOENT, f"The folder {folder} does not exist.")
+        raise FileNotFoundError(f"The folder {folder} does not exist.")
     for target in targets:
         if target.exists() and any(target.samefile(source) for source in sources):
             raise ValueError(f"{target} is the input. Use --in-place to replace it.")
@@ -45,7 +44,7 @@ def require_free(target: Path, force: bool) -> None:
     if target.exists() and not target.is_file():
         raise ValueError(f"{target} is not a regular file. Give another name.")
     if not force:
-        raise FileExistsError(errno.EEXIST, f"{target} exists. Use --force to replace it.")
+        raise FileExistsError(f"{target} exists. Use --force to replace it.")
     _refuse_cache(target, target.parent.resolve() / target.name)
 
 

@@ -1,0 +1,132 @@
+"""`gguf check`, `gguf repair` and `gguf info`."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from functools import partial
+
+from .. import gguf
+from ..gguf.findings import printable
+from ..gguf.storage import format_size
+from ..gguf.summary import DEFAULT_CONTEXT
+from .progress import ProgressBar
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+
+    def add(action: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        name = action.__name__.lstrip("_")
+        command = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_argument("file", metavar="FILE", help="a GGUF file, or any shard of a set")
+        command.add_argument("--json", action="store_true", help="print JSON")
+        command.set_defaults(action=action)
+        return command
+
+    check = add(_check, "list a file's faults")
+    check.add_argument("--deep", action="store_true", help="scan the data for NaN and infinity too")
+
+    repair = add(_repair, "write a file with its faults repaired")
+    target = repair.add_mutually_exclusive_group()
+    target.add_argument("-o", "--output", metavar="OUT", help="the file or folder to write")
+    target.add_argument("--in-place", action="store_true", help="replace each file atomically")
+    repair.add_argument("--force", action="store_true", help="replace an existing output")
+    repair.add_argument("--dry-run", action="store_true", help="say what would be done")
+    repair.add_argument(
+        "--drop-extras", action="store_true", help="drop Ollama's v.*, mm.* and mtp.* tensors"
+    )
+
+    info = add(_info, "show a file's shapes, types and memory needs")
+    info.add_argument(
+        "-c",
+        "--ctx-size",
+        type=int,
+        default=DEFAULT_CONTEXT,
+        metavar="N",
+        help="the context, in tokens (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    return int(args.action(args))
+
+
+def _check(args: argparse.Namespace) -> int:
+    with ProgressBar() as bar:
+        findings = gguf.check(args.file, deep=args.deep, progress=partial(bar, "Scanning"))
+    unusable = any(finding.unusable for finding in findings)
+    if args.json:
+        _print_json({"findings": [asdict(finding) for finding in findings]})
+    elif unusable:
+        print(*(f"error: {finding.message}" for finding in findings), sep="\n", file=sys.stderr)
+    else:
+        _print_findings(findings)
+        repairable = sum(finding.repairable for finding in findings)
+        tally = f"{len(findings)} found, {repairable} repairable" if findings else "none found"
+        print(printable(f"Faults in {args.file}: {tally}."))
+        if repairable:
+            print("To repair: qwen3next-ggml gguf repair FILE -o OUT")
+    return 2 if unusable else 1 if findings else 0
+
+
+def _repair(args: argparse.Namespace) -> int:
+    options = {
+        name: getattr(args, name) for name in ("in_place", "force", "drop_extras", "dry_run")
+    }
+    with ProgressBar() as bar:
+        result = gguf.repair(args.file, args.output, progress=partial(bar, "Repairing"), **options)
+    if args.json:
+        _print_json(asdict(result))
+    else:
+        _print_findings(result.repaired, "would be repaired" if args.dry_run else "repaired")
+        _print_findings(result.remaining, "remains")
+        if not result.repaired:
+            print("Nothing to repair.")
+        for path in result.written:
+            print(printable(f"{'Would write' if args.dry_run else 'Wrote'} {path}"))
+    return 0 if all(finding.repairable for finding in result.remaining) else 1
+
+
+def _info(args: argparse.Namespace) -> int:
+    info = gguf.info(args.file, args.ctx_size)
+    if args.json:
+        _print_json(asdict(info))
+        return 0
+    model = {
+        "name": info.name,
+        "architecture": info.architecture,
+        "GGUF version": info.version,
+        "files": len(info.files),
+        "size": format_size(info.bytes),
+        "parameters": f"{info.parameters:,}",
+    }
+    _print_section("Model", model)
+    _print_section("Shapes", {name: f"{size:,}" for name, size in info.shapes.items()})
+    types = {
+        name: f"{format_size(share.bytes):>9} {share.bytes / info.bytes:6.1%}"
+        f"  tensors: {share.tensors}"
+        for name, share in info.types.items()
+    }
+    _print_section("Types", types)
+    memory = asdict(info.memory)
+    title = f"Memory for {memory.pop('n_ctx'):,} tokens"
+    _print_section(title, {name: size and format_size(size) for name, size in memory.items()})
+    return 0
+
+
+def _print_json(document: object) -> None:
+    print(json.dumps(document, indent=2, default=str))
+
+
+def _print_findings(findings: Iterable[gguf.Finding], state: str | None = None) -> None:
+    for finding in findings:
+        print(f"{finding.rule} ({state or ('' if finding.repairable else 'not ') + 'repairable'})")
+        print(f"  {finding.message}")
+
+
+def _print_section(title: str, rows: Mapping[str, object]) -> None:
+    lines = [printable(f"  {name:<18}{value}") for name, value in rows.items() if value is not None]
+    if lines:
+        print(title, *lines, sep="\n")

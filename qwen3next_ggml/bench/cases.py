@@ -65,8 +65,7 @@ class Case:
         return self.n_prompt + self.n_gen * self.n_seqs
 
     def __str__(self) -> str:
-        name = name_of_test(self.n_prompt, self.n_gen, self.n_depth)
-        return name if self.n_seqs == 1 else f"{name}, {self.n_seqs} sequences"
+        return name_of_test(self.n_prompt, self.n_gen, self.n_depth, self.n_seqs)
 
 
 def expand(
@@ -87,10 +86,11 @@ def expand(
     return list(cases)
 
 
-def name_of_test(n_prompt: int, n_gen: int, n_depth: int) -> str:
+def name_of_test(n_prompt: int, n_gen: int, n_depth: int, n_seqs: int = 1) -> str:
     """The test's name as llama-bench spells it: `pp512`, `tg128 @ d4096`, `pp512+tg128`."""
     name = "+".join(f"{kind}{n}" for kind, n in (("pp", n_prompt), ("tg", n_gen)) if n)
-    return f"{name} @ d{n_depth}" if n_depth else name
+    name += f" @ d{n_depth}" if n_depth else ""
+    return name if n_seqs == 1 else f"{name}, {n_seqs} sequences"
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,6 @@ from .timing import Timer
 
 log = logging.getLogger(__name__)
 
-OURS = "qwen3next-ggml"
-PEER = "llama.cpp"
-
 
 class LibraryEngine:
     """Keeps one model loaded, for as long as the cases allow."""

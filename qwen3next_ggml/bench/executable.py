@@ -1,4 +1,4 @@
-"""llama.cpp timed by its own programs: llama-bench, and llama-batched-bench for several sequences."""
+"""llama.cpp timed by its own programs, llama-bench and llama-batched-bench."""
 
 import json
 import logging
@@ -14,8 +14,7 @@ from typing import Any
 from .._isolated import crash
 from ..errors import Error
 from .cases import Case, Effort, Run
-from .engines import PEER
-from .fields import FLAGS, LLAMA_BENCH
+from .fields import FLAGS, LLAMA_BENCH, PEER
 from .readers import json_records
 
 log = logging.getLogger(__name__)
@@ -95,11 +94,9 @@ class ExecutableEngine:
     def _time_batched(
         self, case: Case, tests: Sequence[Case], effort: Effort
     ) -> Iterator[tuple[Case, Run | Error]]:
-        arguments = [
-            *("-npp", str(case.n_depth), "-ntg", str(case.n_gen), "-c", str(case.context * case.n_seqs)),
-            *("-npl", ",".join([str(case.n_seqs)] * (effort.warm_up + effort.repetitions))),
-            *("--output-format", "jsonl"),
-        ]  # fmt: skip
+        arguments = ["-npp", str(case.n_depth), "-ntg", str(case.n_gen)]
+        arguments += ["-npl", ",".join([str(case.n_seqs)] * (effort.warm_up + effort.repetitions))]
+        arguments += ["-c", str(case.context * case.n_seqs), "--output-format", "jsonl"]
         switches = {
             "no_host": "--no-host",
             "repack": "--no-repack",
@@ -115,7 +112,7 @@ class ExecutableEngine:
         yield case, Run(samples, fields={"build_commit": "unknown"}) if samples else failure
 
     def _common(self, case: Case, separator: str) -> list[str]:
-        """The settings whose defaults differ between builds, so that they are always spelled out."""
+        """The settings that are always spelled out, as their defaults differ between builds."""
         servers = [name.removeprefix("rpc:") for name in case.devices if name.startswith("rpc:")]
         gpus = [name for name in dict.fromkeys(case.devices) if name != "CPU"]
         layers = _ALL_LAYERS if case.n_gpu_layers < 0 else case.n_gpu_layers

@@ -6,6 +6,8 @@ from .stats import Ratio
 
 Row = dict[str, Any]
 
+OURS, PEER = "qwen3next-ggml", "llama.cpp"
+
 _Types = dict[str, type[Any]]
 
 
@@ -73,6 +75,7 @@ FLAGS = {
 
 HEADINGS = {
     "model_type": "model",
+    "model_filename": "file",
     "backends": "backend",
     "n_gpu_layers": "ngl",
     "n_threads": "threads",

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from .cases import Case, Effort, Run
 from .fields import Row
-from .rows import measured_bandwidth
+from .rows import description, measured_bandwidth
 from .runner import Report, our_engine
 from .tables import SYNTHETIC_NOTE, number
 from .writers import Writer, escape_markdown, markdown_table
@@ -16,7 +16,7 @@ FIELDS: dict[str, type[Any]] = {
     **dict.fromkeys(["model_filename", "test", "kernels"], str),
     "synthetic": bool,
     **dict.fromkeys(["n_threads", "n_ubatch", "ops_in_test"], int),
-    **dict.fromkeys(["op", "tier", "device"], str),
+    **dict.fromkeys(["op", "tier", "device", "cpu_info", "gpu_info"], str),
     **dict.fromkeys(["calls", "launches", "launches_per_token", "us", "share"], float),
     **dict.fromkeys(["gb_per_s", "bandwidth_share", "gflop_per_s", "unprofiled_ts"], float),
 }
@@ -42,7 +42,7 @@ def _rows(case: Case, tokens: int, run: Run, steps: Sequence[Sequence[Row]]) -> 
         for name in _SUMMED:
             totals[op["name"], op["tier"], op["device"]][name] += op[name]
     seconds = sum(total["seconds"] for total in totals.values())
-    rows = []
+    machine, rows = description(case.model), []
     for (name, tier, device), total in sorted(totals.items(), key=lambda item: -item[1]["seconds"]):
         giga_per_second = 1e-9 / total["seconds"] if total["seconds"] else 0.0
         limit = measured_bandwidth(device, case.n_threads)
@@ -58,6 +58,8 @@ def _rows(case: Case, tokens: int, run: Run, steps: Sequence[Sequence[Row]]) -> 
                 "op": name,
                 "tier": tier,
                 "device": device,
+                "cpu_info": machine["cpu_info"],
+                "gpu_info": machine["gpu_info"],
                 "calls": total["calls"] / len(steps),
                 "launches": total["launches"] / len(steps),
                 "launches_per_token": total["launches"] / (tokens * len(run.samples)),

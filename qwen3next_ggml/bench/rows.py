@@ -16,8 +16,7 @@ from .. import _native, _peer
 from .._isolated import Isolated
 from ..errors import Error
 from .cases import Case, Loaded, Run
-from .engines import OURS, PEER
-from .fields import FIELDS, FLAGS, Row, ratio_fields
+from .fields import FIELDS, FLAGS, OURS, PEER, Row, ratio_fields
 from .stats import Sample, Speed, speed_up
 
 log = logging.getLogger(__name__)
@@ -75,7 +74,7 @@ def _row(case: Case, runs: Sequence[Run], loaded: Loaded, step_bytes: int | None
     samples = [sample for run in runs for sample in run.samples]
     times, speed = Sample.of(samples), _speed(case, runs)
     steps = [step for run in runs for step in run.steps]
-    row = dict.fromkeys(FIELDS) | _FIXED | loaded.fields | _description(case.model)
+    row = dict.fromkeys(FIELDS) | _FIXED | loaded.fields | description(case.model)
     row.update({name: value for name, value in asdict(case).items() if name in FIELDS})
     row.update(
         model_filename=case.model,
@@ -153,7 +152,7 @@ class _Survey:
 
 
 @functools.cache
-def _description(model: str) -> Row:
+def description(model: str) -> Row:
     """The machine and the model in llama.cpp's own words, on which its scripts join rows."""
     with Isolated(_Survey) as survey:
         fields: Row = survey.call("build")

@@ -13,9 +13,9 @@ from typing import Any
 from ..errors import Error
 from . import search
 from .cases import FIT, Case, Effort, Engine, Loaded, Run
-from .engines import OURS, PEER, LibraryEngine, PeerTimer
+from .engines import LibraryEngine, PeerTimer
 from .executable import ExecutableEngine
-from .fields import Row
+from .fields import OURS, PEER, Row
 from .ours import OurTimer
 from .rows import our_row, paired_rows
 

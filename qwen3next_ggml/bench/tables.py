@@ -5,8 +5,7 @@ from pathlib import PureWindowsPath
 from typing import TextIO
 
 from .cases import Case, name_of_test
-from .engines import PEER
-from .fields import HEADINGS, Row, params_text, ratio_of, size_text
+from .fields import HEADINGS, PEER, Row, params_text, ratio_of, size_text
 from .readers import speed_of
 from .stats import CONFIDENCE, speed_up
 from .writers import Layout, Writer, escape_markdown

@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv[:1] == [name]:
             module = importlib.import_module(f".{name}", __name__)
             module.configure(command)
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, argv=argv)
     args = parser.parse_args(argv)
     logging.basicConfig(format="%(message)s")
     try:

@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import itertools
 import logging
+import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -132,15 +134,21 @@ def _output(
 ) -> Iterator[Callable[[Row], None]]:
     """The function that prints a row. The documents are finished however the run ends."""
     writers = [
-        markdown(stream) if form == "md" else machine_writer(form, stream, table, fields)
+        markdown(stream)
+        if form == "md"
+        else machine_writer(form, stream, table, {**fields, "command": str})
         for form, stream in ((args.output, sys.stdout), (args.output_err, sys.stderr))
         if form != "none"
     ]
 
+    # Results get passed on, so the command names files without their folders.
+    words = (Path(word).name if os.path.exists(word) else word for word in args.argv)  # noqa: PTH110
+    command = shlex.join(["qwen3next-ggml", *words])
+
     def report(row: Row) -> None:
         status.clear()
         for writer in writers:
-            writer.write(row)
+            writer.write(row | {"command": command})
 
     try:
         yield report

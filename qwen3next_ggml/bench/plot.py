@@ -63,8 +63,8 @@ def draw(series: Sequence[Series], path: Path, title: str = "") -> None:
     except ImportError:
         raise Error("Plots need matplotlib: pip install 'qwen3next-ggml[plot]'") from None
     shown = panels(series)
-    columns = min(len(shown), _MOST_COLUMNS)
-    rows = math.ceil(len(shown) / columns)
+    rows = math.ceil(len(shown) / _MOST_COLUMNS)
+    columns = math.ceil(len(shown) / rows)
     lines = list(_lines(series))
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 10}):
         figure = importlib.import_module("matplotlib.figure").Figure(

@@ -11,7 +11,7 @@ CONFIDENCE = 0.95
 
 # Repetitions inside one run cannot show how much the next run will differ, so when a side has only
 # one run, a difference must clear this margin as well.
-DRIFT = 0.01
+DRIFT = 0.02
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,10 @@ from ..bench.tables import setting_text
 from ..bench.writers import escape_markdown, markdown_table
 
 _MACHINE = ("cpu_info", "gpu_info")
+_SINGLE_RUN = (
+    "A single run shows only the noise within itself. To include the noise between runs, run the "
+    "two in turn, appending to each file.\n"
+)
 _SPELLINGS = {
     spelling: [name]
     for name in STRICT
@@ -110,6 +114,8 @@ def _markdown(comparison: Comparison) -> str:
         parts.append(markdown_table(rows))
     if any(differences(match.base, match.new, _MACHINE) for match in matches):
         parts.append("The results come from different machines.\n")
+    if any(entry.speed.runs.count < 2 for match in matches for entry in (match.base, match.new)):
+        parts.append(_SINGLE_RUN)
     if unmatched := comparison.unmatched():
         rows = [
             {"only in": side.name, **_cells([entry], shown), "t/s": str(entry.speed)}

@@ -4,6 +4,8 @@ target_link_libraries(qn_harness PUBLIC qn_cpu_kernels)
 
 # Links no ggml, so that tools/test-neon can cross-compile it.
 add_executable(kernel_tests
+    test_attention.cpp
+    test_delta.cpp
     test_simd.cpp)
 qn_isa_sources(kernel_tests simd_probe.cpp)
 target_link_libraries(kernel_tests PRIVATE qn_harness)

@@ -7,3 +7,8 @@ target_include_directories(qn_cpu_kernels SYSTEM PUBLIC ${QN_GGML_INCLUDE_DIR})
 target_compile_definitions(qn_cpu_kernels PUBLIC ${QN_CPU_FAMILY})
 target_link_libraries(qn_core PUBLIC qn_cpu_kernels)
 target_sources(qn_core PRIVATE tier.cpp)
+
+qn_isa_sources(qn_cpu_kernels
+    attention/decode.cpp attention/prompt.cpp attention/rope.cpp
+    delta/chunk.cpp delta/net.cpp delta/rule.cpp delta/scan.cpp)
+target_sources(qn_core PRIVATE attention/ops.cpp delta/ops.cpp)

@@ -2,7 +2,7 @@
 //
 // Each file in simd/ defines the same primitives:
 //   Floats, whose member v is the native register;   kLanes floats in each;   kRegisters of them
-//   splat, load, load_f16, load_bf16, load_i8, store, store_f16      no alignment is needed
+//   splat, splat_f16, load, load_f16, load_bf16, load_i8, store, store_f16      at any alignment
 //   + - * /   fma(a, b, c) = a b + c   fnma(a, b, c) = c - a b   min, max      a NaN in b stays
 //   sum_of, max_of      across the lanes
 //   nearest, power_of_two      the latter for whole numbers from -127, which gives 0, to 127
@@ -15,12 +15,16 @@
 #if defined(_MSC_VER) && !defined(__clang__)
 #define QN_INLINE __forceinline
 #define QN_NOINLINE __declspec(noinline)
+#define QN_INLINE_LAMBDA
 #define QN_UNROLL
+#define QN_NO_UNROLL
 #else
 #define QN_INLINE inline __attribute__((always_inline))
 #define QN_NOINLINE __attribute__((noinline))
+#define QN_INLINE_LAMBDA __attribute__((always_inline))
 // An array of vectors lives in registers only if every loop over it is unrolled.
 #define QN_UNROLL _Pragma("GCC unroll 32")
+#define QN_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 #if defined(QN_ISA_AVX512)
@@ -54,6 +58,15 @@ QN_INLINE void store_first(float* to, Floats x, int64_t n) {
     std::memcpy(to, lanes, size_t(n) * sizeof(float));
 }
 
+// Pins a value to a register at this point. Otherwise GCC repeats a load in each of its uses, or
+// reorders a tile's integer sums until they spill.
+QN_INLINE Floats in_register(Floats x) {
+#if defined(__GNUC__) && (defined(QN_ISA_AVX2) || defined(QN_ISA_AVX512))
+    __asm__("" : "+v"(x.v));
+#endif
+    return x;
+}
+
 // Within 2 ulp. Exactly 0 from -88 down, and e^88 from 88 up.
 QN_INLINE Floats exp(Floats x) {
     x = min(splat(88.0f), max(splat(-88.0f), x));
@@ -76,6 +89,15 @@ QN_INLINE void prefetch([[maybe_unused]] const void* address) {
     __builtin_prefetch(address);
 #elif defined(QN_ISA_AVX2) || defined(QN_ISA_AVX512)
     _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0);
+#endif
+}
+
+// The same, but only as far as the second-level cache.
+QN_INLINE void prefetch_far([[maybe_unused]] const void* address) {
+#if defined(__GNUC__) || defined(__clang__)
+    __builtin_prefetch(address, 0, 2);
+#elif defined(QN_ISA_AVX2) || defined(QN_ISA_AVX512)
+    _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
 #endif
 }
 

@@ -12,6 +12,11 @@ public:
     // The instruction set in use.
     const char* name() const override;
 
+    Tensor delta_rule(Builder&, const DeltaRule&) override;
+    Tensor delta_net(Builder&, const DeltaNet&) override;
+    Tensor qk_norm_rope(Builder&, const QkNormRope&) override;
+    Tensor attention(Builder&, const Attention&) override;
+
 private:
     const Isa isa_ = chosen_isa();
     TaskQueue tasks_;

@@ -16,6 +16,11 @@ QN_INLINE Floats load(const float* from) { return {_mm256_loadu_ps(from)}; }
 QN_INLINE Floats load_f16(const void* from) {
     return {_mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(from)))};
 }
+QN_INLINE Floats splat_f16(const void* from) {
+    int16_t half;
+    std::memcpy(&half, from, sizeof half);
+    return {_mm256_cvtph_ps(_mm_set1_epi16(half))};
+}
 QN_INLINE Floats load_bf16(const void* from) {
     const __m256i wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from)));
     return {_mm256_castsi256_ps(_mm256_slli_epi32(wide, 16))};

@@ -16,6 +16,11 @@ QN_INLINE Floats load(const float* from) { return {_mm512_loadu_ps(from)}; }
 QN_INLINE Floats load_f16(const void* from) {
     return {_mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)))};
 }
+QN_INLINE Floats splat_f16(const void* from) {
+    int16_t half;
+    std::memcpy(&half, from, sizeof half);
+    return {_mm512_cvtph_ps(_mm256_set1_epi16(half))};
+}
 QN_INLINE Floats load_bf16(const void* from) {
     const __m256i halves = _mm256_loadu_si256(static_cast<const __m256i*>(from));
     return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16))};

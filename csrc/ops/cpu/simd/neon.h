@@ -20,6 +20,11 @@ QN_INLINE Floats load(const float* from) { return {vld1q_f32(from)}; }
 QN_INLINE Floats load_f16(const void* from) {
     return {vcvt_f32_f16(vreinterpret_f16_u16(load_halves(from)))};
 }
+QN_INLINE Floats splat_f16(const void* from) {
+    int16_t half;
+    std::memcpy(&half, from, sizeof half);
+    return {vcvt_f32_f16(vreinterpret_f16_s16(vdup_n_s16(half)))};
+}
 QN_INLINE Floats load_bf16(const void* from) {
     return {vreinterpretq_f32_u32(vshll_n_u16(load_halves(from), 16))};
 }

@@ -27,6 +27,7 @@ QN_INLINE Floats load_f16(const void* from) {
         rest < 0x400 ? float(rest) * 0x1p-24f : from_bits((rest << 13) + (bias << 23));
     return {half & 0x8000 ? -size : size};
 }
+QN_INLINE Floats splat_f16(const void* from) { return load_f16(from); }
 QN_INLINE Floats load_bf16(const void* from) {
     return {from_bits(uint32_t(read<uint16_t>(from)) << 16)};
 }

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from . import _library
+from ._printable import printable
 from .errors import ContextFullError, DeviceError, Error, ModelFileError
 
 _T = TypeVar("_T")
@@ -67,7 +68,7 @@ def _text(string: Any) -> str:
 
 def _message(string: Any) -> str:
     """Messages may quote a file, whose bytes must not drive the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in _text(string).strip())
+    return printable(_text(string).strip())
 
 
 def _check(status: int) -> None:

@@ -14,6 +14,8 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
+from ._printable import printable
+
 Message = Mapping[str, Any]
 
 # Stands before each control token's spelling in the caller's text while a template renders it.
@@ -28,7 +30,9 @@ def render(template: str, messages: Sequence[Message], variables: Mapping[str, A
     try:
         return compiled.render({**defaults, **variables, "messages": present})
     except Exception as error:  # a template is a program, and can fail in any way
-        raise ValueError(f"the chat template refuses these messages: {str(error)!a}") from None
+        raise ValueError(
+            f"the chat template refuses these messages: {printable(str(error))}"
+        ) from None
 
 
 def check_messages(messages: object) -> list[Message]:
@@ -124,7 +128,7 @@ def _compile(template: str) -> jinja2.Template:
         return environment.from_string(template)
     except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
         raise ValueError(
-            f"the chat template is not valid Jinja: {str(error).splitlines()[0]!a}. "
+            f"the chat template is not valid Jinja: {printable(str(error)).rstrip('.')}. "
             "Give another with chat_template (--chat-template-file)."
         ) from None
 

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from ._printable import printable
 from .errors import Error, ModelFileError
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")  # llama.cpp's order of preference
+TIMEOUT_SECONDS = 15
 
 _log = logging.getLogger(__package__)
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
@@ -26,14 +28,14 @@ def download(name: str) -> Path:
         raise Error("Downloads need huggingface_hub: pip install huggingface_hub") from None
 
     try:
-        info = hub.model_info(repo)
+        info = hub.model_info(repo, timeout=TIMEOUT_SECONDS)
         files = choose(repo, [file.rfilename for file in info.siblings or ()], quant)
         # At one revision, so that the shards belong together and land in one folder.
         paths = [Path(hub.hf_hub_download(repo, file, revision=info.sha)) for file in files]
     except Error:
         raise
     except Exception as error:  # its HTTP library's errors have no base in common with its own
-        reason = " ".join(str(error).split())
+        reason = printable(" ".join(str(error).split()))
         if cached := _cached(repo, quant):
             _log.warning(
                 "Using the cached copy of %s, as the Hub did not serve it: %s", name, reason
@@ -58,7 +60,7 @@ def choose(repo: str, files: Iterable[str], quant: str | None) -> list[str]:
     # Of several matches, the shortest name is the plain one: Q4_K_M rather than UD-Q4_K_M.
     matches = [name for word in words for name in sorted(models, key=len) if word.search(name)]
     if not matches and (quant or len(models) > 1):
-        names = ", ".join(ascii(PurePosixPath(name).name) for name in models)
+        names = ", ".join(printable(PurePosixPath(name).name) for name in models)
         raise ModelFileError(f"{repo} has no {' or '.join(wanted)} model. It has {names}.")
 
     shards = models[matches[0] if matches else next(iter(models))]

@@ -73,3 +73,23 @@ def tiny_reference():
     """Its answers in transformers: tokens, rows, logits, logprobs, prompt and greedy."""
     with np.load(_reference_file("tiny-reference.npz")) as arrays:
         return dict(arrays)
+
+
+@pytest.fixture(scope="session")
+def light_path(tmp_path_factory):
+    """A model for testing what surrounds the maths: quick, and with no expert choice to flip."""
+    sizes = {"experts": 2, "experts_used": 2, "expert_width": 32, "shared_width": 32}
+    heads = {"heads": 2, "kv_heads": 1, "key_heads": 1, "value_heads": 2}
+    return make_model(tmp_path_factory.mktemp("model") / "light.gguf", **sizes, **heads)
+
+
+@pytest.fixture
+def model(light_path):
+    with qn.Model(light_path, "cpu", n_threads=1, n_ctx=1024) as opened:
+        yield opened
+
+
+@pytest.fixture
+def device_model(light_path, device):
+    with qn.Model(light_path, device, n_threads=1, n_ctx=1024) as opened:
+        yield opened

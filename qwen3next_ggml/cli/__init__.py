@@ -7,6 +7,7 @@ named gets imported, so that none pays for another's dependencies.
 import argparse
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -38,6 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     try:
         return int(args.run(args))
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python's last flush would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (Error, ValueError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

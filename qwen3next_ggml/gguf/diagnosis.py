@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from gguf.constants import GGUFValueType as Kind
 
+from .._printable import printable
 from .files import ModelFiles
-from .findings import Finding, UnusableFileError, listing, printable
+from .findings import Finding, UnusableFileError, listing
 from .reader import read_model
 from .rules import apply_rules
 from .scan import scan

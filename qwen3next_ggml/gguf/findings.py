@@ -3,14 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .._printable import printable
 from ..errors import ModelFileError
 
 DOWNLOAD_AGAIN = "Download it again."
-
-
-def printable(text: str) -> str:
-    """Escape whatever a terminal would obey or hide, and bytes that are not UTF-8."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1].replace(r"\udc", r"\x") for c in text)
 
 
 def listing(names: Sequence[str], limit: int = 3) -> str:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from .._printable import printable
 from .files import ModelFiles, StoredTensor, read_chunks
-from .findings import Finding, listing, printable
+from .findings import Finding, listing
 from .storage import Progress
 from .tensor_types import TYPES, type_name
 

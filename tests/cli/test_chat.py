@@ -1,0 +1,114 @@
+import io
+import sys
+
+import pytest
+
+import qwen3next_ggml as qn
+from qwen3next_ggml.cli import main
+from qwen3next_ggml.generation import Generation
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture
+def chat(light_path, monkeypatch, capsys, tmp_path):
+    """Types the lines. Returns the output, and the messages and options of each request."""
+    requests, stream = [], qn.Session.stream
+
+    def record(session, messages, **options):
+        requests.append(([message["content"] for message in messages], options))
+        return stream(session, messages, **options)
+
+    def run(lines, *flags, status=0, terminal=False):
+        requests.clear()
+        monkeypatch.setattr(sys, "stdin", (Terminal if terminal else io.StringIO)("\n".join(lines)))
+        common = ["chat", "-m", str(light_path), "-dev", "cpu", "-t", "1", "-n", "8", "-s", "1"]
+        assert main([*common, "--ignore-eos", *flags]) == status
+        return capsys.readouterr(), requests[1:]  # the first only checks the flags
+
+    monkeypatch.setattr(qn.Session, "stream", record)
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def test_a_conversation(chat):
+    (out, err), requests = chat(
+        ["one", "", "two\\", "lines", "/usr/bin is", "//help", "/exit", "x"]
+    )
+    history = requests[-1][0]
+    assert history[::2] == ["one", "two\nlines", "/usr/bin is", "/help"]
+    assert out.startswith("".join(f"{reply}\n" for reply in history[1::2]))
+    assert (err.count("reply: 8 tokens"), err.count("cached")) == (4, 3)
+
+
+def test_retry_undo_and_clear(chat):
+    _, requests = chat(["a", "b", "/retry", "c", "/undo", "/undo", "d", "/clear", "e"])
+    assert ["".join(messages[::2]) for messages, _ in requests] == [
+        "a",
+        "ab",
+        "ab",
+        "abc",
+        "ad",
+        "e",
+    ]
+    assert [options["seed"] for _, options in requests[:4]] == [1, 1, 2, 1]
+
+
+def test_save_and_load(chat):
+    _, first = chat(["a", '/save "my chat"', "b"], "-sys", "Be brief.")
+    (_, err), second = chat(["/load my chat", "b"])
+    assert second == first[1:]
+    assert "cached" in err
+    (_, err), _ = chat(["a"], "--prompt-cache", "my chat", status=2)
+    assert "would overwrite" in err
+
+
+def test_a_prompt_cache_changes_no_reply(chat):
+    first, second = (chat(["a"], "--prompt-cache", "c")[0] for _ in range(2))
+    assert first.out == second.out
+    assert "cached" in second.err
+
+
+def test_template_flags(chat, tmp_path):
+    (tmp_path / "tools").write_text('[{"name": "f"}]')
+    (tmp_path / "template").write_text("{{ x }}")
+    flags = ["--tools", "tools", "--chat-template-file", "template", "-rea", "off"]
+    _, [(_, options)] = chat(["a"], *flags, "--chat-template-kwargs", '{"x": 1}')
+    expected = {"tools": [{"name": "f"}], "enable_thinking": False, "template_args": {"x": 1}}
+    assert options == options | expected | {"chat_template": "{{ x }}"}
+
+
+def test_ctrl_c_stops_the_reply_and_keeps_what_was_said(chat, monkeypatch):
+    sample = Generation.sample
+
+    def interrupt(generation, *arguments):
+        if len(generation.tokens) == 5:
+            raise KeyboardInterrupt
+        return sample(generation, *arguments)
+
+    monkeypatch.setattr(Generation, "sample", interrupt)
+    (out, err), requests = chat(["a", "b"], terminal=True)
+    said = requests[1][0][1]
+    assert said and out.startswith(said + "\n")
+    assert err.count("stopped") == 2
+
+
+MISTAKES = ["/undo", "/retry", "/load absent", "/save", "/sav x", "1" * 99]
+
+
+def test_a_mistake_at_a_terminal_loses_nothing(chat):
+    (_, err), requests = chat([*MISTAKES, "a"], "-c", "64", terminal=True)
+    assert err.count("error: ") == len(MISTAKES)
+    assert requests[-1][0] == ["a"]
+
+
+def test_a_mistake_ends_a_script(chat):
+    assert chat(["/load absent", "a"], status=2)[1] == []
+
+
+@pytest.mark.parametrize("flags", [["--temp", "-1"], ["--chat-template-kwargs", "[]"]])
+def test_a_wrong_flag_fails_before_any_input(chat, flags):
+    assert chat([], *flags, status=2)[0].err.startswith("error: ")

@@ -1,0 +1,43 @@
+import pytest
+
+from qwen3next_ggml.cores import linux_cores
+
+V1 = "sys/fs/cgroup/cpu/cpu.cfs"
+
+
+@pytest.mark.parametrize(
+    ("allowed", "files", "expected"),
+    [
+        (range(16), {}, 8),
+        ([0, 8, 1], {}, 2),
+        (range(16), {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, 8),
+        (range(16), {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "250000 100000"}, 2),
+        (range(16), {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
+        (range(16), {"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "300 100"}, 3),
+        (
+            range(16),
+            {
+                "proc/self/cgroup": "2:cpu,cpuacct:/docker/x",
+                f"{V1}_quota_us": "400",
+                f"{V1}_period_us": "100",
+            },
+            4,
+        ),
+        (
+            range(16),
+            {"proc/self/cgroup": "2:cpu:/", f"{V1}_quota_us": "-1", f"{V1}_period_us": "100"},
+            8,
+        ),
+    ],
+)
+def test_physical_cores_within_affinity_and_quota(tmp_path, allowed, files, expected):
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    topology = {siblings.format(cpu): f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)}
+    for name, text in (topology | files).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert linux_cores(set(allowed), tmp_path) == expected
+
+
+def test_without_a_topology_every_cpu_counts(tmp_path):
+    assert linux_cores({0, 1, 2}, tmp_path) == 3

@@ -1,0 +1,68 @@
+import subprocess
+import sys
+
+import pytest
+
+import qwen3next_ggml as qn
+from qwen3next_ggml import _library
+
+
+def install(folder, name):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "qwen3next.h").touch()
+    (folder / name).touch()
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("platform", "name"),
+    [("linux", "libqwen3next.so"), ("darwin", "libqwen3next.dylib"), ("win32", "qwen3next.dll")],
+)
+def test_each_systems_name(monkeypatch, tmp_path, platform, name):
+    monkeypatch.setenv("QWEN3NEXT_LIBRARY_DIR", str(tmp_path))
+    with pytest.raises(qn.Error, match="pip install"):
+        _library.find_library()
+    library = install(tmp_path, name)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        found = _library.find_library()
+    assert found == library
+
+
+def test_a_checkout_finds_the_installed_library(monkeypatch, tmp_path):
+    library = install(tmp_path / "site/qwen3next_ggml/lib", _library.find_library().name)
+    (tmp_path / "site/qwen3next_ggml-1.dist-info").mkdir()
+    monkeypatch.delenv("QWEN3NEXT_LIBRARY_DIR", raising=False)
+    monkeypatch.setattr(_library, "__file__", str(tmp_path / "checkout/_library.py"))
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert _library.find_library() == library
+
+
+def test_importing_and_help_load_nothing_heavy():
+    script = """
+import contextlib, sys
+from qwen3next_ggml.cli import main
+for command in ([], ["generate"], ["chat"], ["devices"]):
+    with contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+heavy = {"cffi", "numpy", "rich", "jinja2", "llama_cpp"} & set(sys.modules)
+assert not heavy, heavy
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_llama_cpp_shares_our_copy_of_its_libraries():
+    script = """
+import os, sys, qwen3next_ggml as qn
+qn.devices()
+assert "llama_cpp" not in sys.modules
+import llama_cpp
+mapped = {line.split()[-1] for line in open("/proc/self/maps") if "libggml" in line}
+assert len({os.path.dirname(path) for path in mapped}) == 1, mapped
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(qn, name).__name__ == name for name in qn.__all__)

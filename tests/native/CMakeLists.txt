@@ -11,6 +11,8 @@ qn_isa_sources(kernel_tests simd_probe.cpp)
 target_link_libraries(kernel_tests PRIVATE qn_harness)
 add_test(NAME kernels COMMAND kernel_tests)
 
+include(products.cmake)
+
 foreach(isa ${QN_ISAS})
     if(TARGET qn_cpu_kernels_${isa} AND NOT MSVC AND NOT isa STREQUAL "scalar")
         add_test(NAME isolated_kernels_${isa} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}

@@ -12,3 +12,8 @@ qn_isa_sources(qn_cpu_kernels
     attention/decode.cpp attention/prompt.cpp attention/rope.cpp
     delta/chunk.cpp delta/net.cpp delta/rule.cpp delta/scan.cpp)
 target_sources(qn_core PRIVATE attention/ops.cpp delta/ops.cpp)
+
+qn_isa_sources(qn_cpu_kernels products/product_kernels.cpp products/row_kernels.cpp)
+target_sources(qn_cpu_kernels PRIVATE products/choices.cpp)
+target_sources(qn_core PRIVATE
+    products/codebooks.cpp products/experts.cpp products/weight_matrix.cpp products/projections.cpp)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/cpu/isa.h"
+#include "ops/cpu/products/ranges.h"
 #include "ops/cpu/tasks.h"
 #include "ops/tier.h"
 
@@ -16,10 +17,16 @@ public:
     Tensor delta_net(Builder&, const DeltaNet&) override;
     Tensor qk_norm_rope(Builder&, const QkNormRope&) override;
     Tensor attention(Builder&, const Attention&) override;
+    std::vector<Tensor> norm_project(Builder&, const NormProject&) override;
+    Tensor project_add(Builder&, const ProjectAdd&) override;
+    Tensor swiglu(Builder&, const Swiglu&) override;
+    Routing route(Builder&, const Route&) override;
+    Tensor experts(Builder&, const Experts&) override;
 
 private:
     const Isa isa_ = chosen_isa();
     TaskQueue tasks_;
+    RangeQueue ranges_;
 };
 
 }  // namespace qn::cpu

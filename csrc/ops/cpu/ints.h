@@ -1,0 +1,71 @@
+// Integer vectors of the instruction set that this source is being compiled for (see isa.h).
+//
+// A vector has kLanes lanes of four bytes. Each simd/*_ints.h defines the same primitives:
+//   Ints   splat_ints, load_ints, store   & | ^ - << >>   shift_signed      on 32-bit lanes
+//   load_columns      16 bytes of each of kLanes rows, as four vectors with a lane for each row
+//   to_floats, as_floats, as_ints, halves_to_floats      the last converts the low half of each
+//   lane store_rounded      16 floats as signed bytes byte_of, spread_byte      one byte of each
+//   lane, as a number or in all four bytes look_up      each byte, below 16, in a table from
+//   load_table;   gather      each lane in an array distance      of bytes below 128 dot(sums, w,
+//   quad, i)      sums + the dot product of w's lanes and the i-th four bytes of quad
+//   dot_short(sums, w, quad, i)      the same, in the form that kShortSums tells
+//   Total, no_total, to_multiplier, add_scaled, to_floats      a sum of such sums times integers
+//   widen      short sums as 32-bit ones
+// and says what its products can do:
+//   kSignedWeights      w's bytes are signed; otherwise unsigned. A quad's are always signed.
+//   kShortSums      products add up in pairs that saturate at 16 bits, and short sums are two
+//                   wrapping 16-bit halves: bytes 0 and 1, and bytes 2 and 3
+#pragma once
+
+#include <cstddef>
+
+#include "ops/cpu/simd.h"
+
+#if defined(QN_ISA_AVX512)
+#include "ops/cpu/simd/avx512_ints.h"
+#elif defined(QN_ISA_AVX2)
+#include "ops/cpu/simd/avx2_ints.h"
+#elif defined(QN_ISA_NEON)
+#include "ops/cpu/simd/neon_ints.h"
+#else
+#error "Plain C++ has no integer vectors"
+#endif
+
+namespace qn::cpu::QN_ISA {
+
+// `mask` in every byte.
+QN_INLINE Ints bytes(uint32_t mask) { return splat_ints(mask * 0x01010101u); }
+
+// The `count` bits of each byte from bit `from` on, moved to bit `to`.
+QN_INLINE Ints bits(Ints x, int from, int count, int to = 0) {
+    return (from == to  ? x
+            : from > to ? x >> (from - to)
+                        : x << (to - from)) &
+           bytes(((1u << count) - 1) << to);
+}
+
+// Sixteen consecutive bytes of kLanes rows.
+struct Columns {
+    Ints at[4];
+
+    template <class Function>
+    QN_INLINE Columns map(Function f) const {
+        return {{f(at[0]), f(at[1]), f(at[2]), f(at[3])}};
+    }
+};
+
+QN_INLINE Columns columns(const void* first_row, size_t stride) {
+    Columns c;
+    load_columns(static_cast<const char*>(first_row), stride, c.at);
+    return c;
+}
+
+QN_INLINE Columns bits(const Columns& c, int from, int count, int to = 0) {
+    return c.map([=](Ints x) { return bits(x, from, count, to); });
+}
+
+QN_INLINE Columns operator|(const Columns& a, const Columns& b) {
+    return {{a.at[0] | b.at[0], a.at[1] | b.at[1], a.at[2] | b.at[2], a.at[3] | b.at[3]}};
+}
+
+}  // namespace qn::cpu::QN_ISA

@@ -1,0 +1,137 @@
+// Formats whose codes index a codebook. See IntegerUnpacker.
+#pragma once
+
+#include "ops/cpu/products/panel.h"
+
+namespace qn::cpu::QN_ISA {
+
+// 32 codes of four bits: the first 16 are the bytes' low halves.
+template <class Out>
+QN_INLINE void unpack_codes(const Columns& c, const uint8_t* codebook, int first, Out& out) {
+    const auto decode = [table = load_table(codebook)](Ints x) { return look_up(table, x); };
+    out.values(first, bits(c, 0, 4).map(decode));
+    out.values(first + 16, bits(c, 4, 4).map(decode));
+}
+
+// The scale's exponent, then codes.
+struct MXFP4 {
+    static constexpr int kBlock = 32, kBytes = 17, kGroup = 32;
+    static constexpr int kZero = Codebooks::kFp4Zero, kLargest = 2 * kZero;
+    static constexpr bool kHasMins = false;
+
+    template <class Out>
+    static QN_INLINE void unpack(Blocks blocks, const Codebooks& codebooks, Out& out) {
+        // The codebook's values are doubled. An exponent of 0 gives 0, in place of 2^-128.
+        out.scale(as_floats(byte_of(blocks[0].at[0], 0) << 23) * splat(0.5f));
+        unpack_codes(blocks[1], codebooks.fp4, 0, out);
+    }
+};
+
+// f16 scale, then codes.
+struct IQ4_NL {
+    static constexpr int kBlock = 32, kBytes = 18, kGroup = 32;
+    static constexpr int kZero = Codebooks::kIq4Zero, kLargest = 255;
+    static constexpr bool kHasMins = false;
+
+    template <class Out>
+    static QN_INLINE void unpack(Blocks blocks, const Codebooks& codebooks, Out& out) {
+        out.scale(halves_to_floats(blocks[0].at[0]));
+        unpack_codes(blocks[2], codebooks.iq4, 0, out);
+    }
+};
+
+// f16 scale, the two high bits of 8 scales, their four low bits, then codes.
+struct IQ4_XS {
+    static constexpr int kBlock = 256, kBytes = 136, kGroup = 32;
+    static constexpr int kZero = Codebooks::kIq4Zero, kLargest = 255;
+    static constexpr bool kHasMins = false;
+
+    template <class Out>
+    static QN_INLINE void unpack(Blocks blocks, const Codebooks& codebooks, Out& out) {
+        const Columns head = blocks[0];
+        out.scale(halves_to_floats(head.at[0]));
+        QN_UNROLL
+        for (int g = 0; g < 8; ++g) {
+            const Ints low = head.at[1] >> 4 * g & splat_ints(0x0f);
+            const Ints high = head.at[0] >> (12 + 2 * g) & splat_ints(0x30);
+            out.group_scale(g, (low | high) - splat_ints(32));
+            unpack_codes(blocks[8 + 16 * g], codebooks.iq4, 32 * g, out);
+        }
+    }
+};
+
+// 32 weights from 8 entries of a grid, which index(i) names, and 32 sign bits.
+template <int kZero, class Index, class Out>
+QN_INLINE void unpack_grid(const uint32_t* grid, Index index, Ints signs, int first, Out& out) {
+    // An entry is kZero + magnitude, so its distance from 2 kZero is kZero - magnitude.
+    static constexpr uint8_t kMirrors[16] = {0, 2 * kZero, 2 * kZero, 0,        2 * kZero,
+                                             0, 0,         0,         2 * kZero};
+    const Ints mirrors = load_table(kMirrors), nibbles[2] = {signs, signs >> 4};
+    QN_UNROLL
+    for (int half = 0; half < 2; ++half) {
+        Columns c;
+        QN_UNROLL
+        for (int j = 0; j < 4; ++j) {
+            const int i = 4 * half + j;
+            const Ints negative = spread_byte(nibbles[i % 2], i / 2) & splat_ints(0x08040201);
+            c.at[j] = distance(gather(grid, index(i)), look_up(mirrors, negative));
+        }
+        out.values(first + 16 * half, c);
+    }
+}
+
+// f16 scale, 64 indices, then for each group 4 times 7 sign bits and a scale of four bits.
+struct IQ3_XXS {
+    static constexpr int kBlock = 256, kBytes = 98, kGroup = 32;
+    static constexpr int kZero = Codebooks::kIq3XxsZero, kLargest = 2 * kZero;
+    static constexpr bool kHasMins = false;
+
+    // Every eighth sign makes the number of negative ones even.
+    static QN_INLINE Ints all_signs(Ints packed) {
+        Ints signs = packed & splat_ints(0x7f);
+        for (int i = 1; i < 4; ++i) signs = signs | (packed << i & splat_ints(0x7fu << 8 * i));
+        static constexpr uint8_t kOdd[16] = {0,    0x80, 0x80, 0,    0x80, 0,    0,    0x80,
+                                             0x80, 0,    0,    0x80, 0,    0x80, 0x80, 0};
+        return signs | look_up(load_table(kOdd), bits(signs ^ signs >> 4, 0, 4));
+    }
+
+    template <class Out>
+    static QN_INLINE void unpack(Blocks blocks, const Codebooks& codebooks, Out& out) {
+        out.scale(halves_to_floats(blocks[0].at[0]) * splat(0.5f));
+        Columns codes[4];
+        for (int i = 0; i < 4; ++i) codes[i] = blocks[2 + 16 * i];
+        const Columns tails[2] = {blocks[66], blocks[82]};
+        for (int g = 0; g < 8; ++g) {
+            const Ints tail = tails[g / 4].at[g % 4], *eight = codes[g / 2].at + g % 2 * 2;
+            const auto index = [&](int i) { return byte_of(eight[i / 4], i % 4); };
+            out.group_scale(g, tail >> 27 | splat_ints(1));
+            unpack_grid<kZero>(codebooks.iq3_xxs, index, all_signs(tail), 32 * g, out);
+        }
+    }
+};
+
+// f16 scale, 64 indices, their ninth bits, 256 sign bits, 8 scales of four bits.
+struct IQ3_S {
+    static constexpr int kBlock = 256, kBytes = 110, kGroup = 32;
+    static constexpr int kZero = Codebooks::kIq3SZero, kLargest = 2 * kZero;
+    static constexpr bool kHasMins = false;
+
+    template <class Out>
+    static QN_INLINE void unpack(Blocks blocks, const Codebooks& codebooks, Out& out) {
+        out.scale(halves_to_floats(blocks[0].at[0]));
+        Columns codes[4];
+        for (int i = 0; i < 4; ++i) codes[i] = blocks[2 + 16 * i];
+        const Columns ninths = blocks[66], signs[2] = {blocks[74], blocks[90]};
+        const Ints scales = blocks[94].at[3];
+        for (int g = 0; g < 8; ++g) {
+            const Ints ninth = ninths.at[g / 4] >> g % 4 * 8, *eight = codes[g / 2].at + g % 2 * 2;
+            const auto index = [&](int i) {
+                return byte_of(eight[i / 4], i % 4) | (ninth << (8 - i) & splat_ints(0x100));
+            };
+            out.group_scale(g, (scales >> 4 * g & splat_ints(0x0f)) << 1 | splat_ints(1));
+            unpack_grid<kZero>(codebooks.iq3_s, index, signs[g / 4].at[g % 4], 32 * g, out);
+        }
+    }
+};
+
+}  // namespace qn::cpu::QN_ISA

@@ -1,0 +1,92 @@
+// Products of floating-point weights, in float32 throughout.
+#pragma once
+
+#include "ops/cpu/products/panel.h"
+
+namespace qn::cpu::QN_ISA {
+
+struct FloatMethod {
+    static constexpr int kWidth = 64;
+    static constexpr size_t kSpanBytes = kSpan * sizeof(float);
+    using Strip = Floats[kWidth];
+
+    static void encode(const float* x, int n, char* span) {
+        std::memcpy(span, x, n * sizeof(float));
+    }
+
+    static size_t offset(int column, size_t span_stride) {
+        return column / kSpan * span_stride + column % kSpan * sizeof(float);
+    }
+
+    template <int kTokens>
+    static QN_NOINLINE void multiply(const Strip* panel, const Tile& tile, Prefetcher& prefetcher) {
+        Prefetcher ahead = prefetcher;
+        const float* x[kTokens];
+        Sums sums[kTokens];
+        QN_UNROLL
+        for (int t = 0; t < kTokens; ++t) {
+            x[t] = reinterpret_cast<const float*>(tile.tokens[t].x + tile.offset);
+            sums[t][0] = sums[t][1] = zero();
+        }
+        for (int first = 0; first < tile.width; first += 32) {
+            ahead.advance<kTileLines>();
+            for (int column = first; column < first + 32; ++column) {
+                QN_UNROLL
+                for (int t = 0; t < kTokens; ++t) {
+                    sums[t][0] = fma(panel[0][column], splat(x[t][column]), sums[t][0]);
+                    sums[t][1] = fma(panel[1][column], splat(x[t][column]), sums[t][1]);
+                }
+            }
+        }
+        Sums* all = tile.sums;
+        QN_UNROLL
+        for (int t = 0; t < kTokens; ++t) {
+            all[t][0] = all[t][0] + sums[t][0];
+            all[t][1] = all[t][1] + sums[t][1];
+        }
+        prefetcher = ahead;
+    }
+};
+
+struct F32 {
+    static constexpr int kBytes = 4;
+    static QN_INLINE Floats value(Ints lane, int) { return as_floats(lane); }
+};
+
+struct F16 {
+    static constexpr int kBytes = 2;
+    static QN_INLINE Floats value(Ints lane, int i) { return halves_to_floats(lane >> 16 * i); }
+};
+
+struct BF16 {
+    static constexpr int kBytes = 2;
+    static QN_INLINE Floats value(Ints lane, int i) {
+        return as_floats(i == 0 ? lane << 16 : lane & splat_ints(0xffff0000));
+    }
+};
+
+template <class Format>
+struct FloatUnpacker {
+    using Method = FloatMethod;
+
+    static constexpr size_t size(int n) { return size_t(n) * Format::kBytes; }
+
+    static QN_NOINLINE void unpack(Blocks blocks, int width, const Codebooks&, Floats* strip,
+                                   Prefetcher& prefetcher) {
+        constexpr int kPerLane = 4 / Format::kBytes;
+        Prefetcher ahead = prefetcher;
+        for (int first = 0; first < width; first += 32) {
+            ahead.advance<strip_lines(size(kSpan))>();
+            for (int column = first; column < first + 32; column += 4 * kPerLane) {
+                const Columns c = blocks[column * Format::kBytes];
+                QN_UNROLL
+                for (int i = 0; i < 4 * kPerLane; ++i) {
+                    strip[column + i] = Format::value(c.at[i / kPerLane], i % kPerLane);
+                }
+            }
+        }
+        prefetcher = ahead;
+    }
+};
+
+}  // namespace qn::cpu::QN_ISA

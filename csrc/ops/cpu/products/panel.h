@@ -1,0 +1,161 @@
+// The loop that all products share.
+//
+// A panel is two strips of kLanes rows, and a stretch of their columns. It is unpacked into the L1
+// cache with one row in each lane, and then multiplied by every token. So a weight is unpacked once
+// however many tokens there are, scales are decoded for kLanes rows at a time, and no sum ever
+// crosses lanes.
+#pragma once
+
+#include "ops/cpu/ints.h"
+#include "ops/cpu/products/product.h"
+
+namespace qn::cpu::QN_ISA {
+
+inline constexpr int kStrips = 2, kPanelRows = kStrips * kLanes;
+
+// Tokens that are multiplied at once: their sums and the operands fill AVX2's registers.
+inline constexpr int kTileTokens = 5;
+
+inline constexpr int kCacheLine = 64;
+
+// The same block of each of a strip's rows.
+struct Blocks {
+    const char* first;
+    size_t stride;
+
+    QN_INLINE Columns operator[](int byte) const { return columns(first + byte, stride); }
+};
+
+// A panel reads its rows side by side, which the hardware does not foresee. So the next panel is
+// fetched from front to back, a few lines at a time, evenly over the work on this one.
+struct Prefetcher {
+    uintptr_t at;
+    size_t step;
+
+    template <int kLines>
+    QN_INLINE void advance() {
+        QN_UNROLL
+        for (int i = 0; i < kLines; ++i) {
+            prefetch(reinterpret_cast<const void*>(at + i * kCacheLine));
+        }
+        at += step;
+    }
+};
+
+// Lines that a tile asks for after each 32 columns.
+inline constexpr int kTileLines = kLanes / 4;
+
+using Sums = Floats[kStrips];  // of one token
+
+// One tile's part in a panel.
+struct Tile {
+    const Token* tokens;
+    size_t offset;  // of the panel's columns in the tokens' activations
+    int width;
+    Sums* sums;
+};
+
+template <class Method>
+QN_INLINE void multiply_tile(int n_tokens, const typename Method::Strip* panel, const Tile& tile,
+                             Prefetcher& ahead) {
+    static_assert(kTileTokens == 5);
+    switch (n_tokens) {
+        case 1:
+            return Method::template multiply<1>(panel, tile, ahead);
+        case 2:
+            return Method::template multiply<2>(panel, tile, ahead);
+        case 3:
+            return Method::template multiply<3>(panel, tile, ahead);
+        case 4:
+            return Method::template multiply<4>(panel, tile, ahead);
+        default:
+            return Method::template multiply<5>(panel, tile, ahead);
+    }
+}
+
+QN_INLINE void write_sums(const Product& p, int row, const Sums* sums) {
+    for (int t = 0; t < p.n_tokens; ++t) {
+        const Token token = p.tokens[t];
+        for (int s = 0, at = row; s < kStrips && at < p.n_rows; ++s, at += kLanes) {
+            const Floats base = token.base ? load_first(token.base + at, p.n_rows - at) : zero();
+            store_first(token.y + at, fma(splat(token.factor), sums[t][s], base), p.n_rows - at);
+        }
+    }
+}
+
+// An Unpacker has a Method, kBytes for each 32 weights (rounded up), and
+//   size(n)      the bytes of n weights
+//   unpack(blocks, width, codebooks, strip, ahead)      which advances `ahead` once for 32 columns
+// A Method has a Strip of kWidth columns, and
+//   offset(column, span_stride)      of that column in a token's activations
+//   multiply<tokens>(panel, tile, ahead)      which adds to the sums, and advances likewise
+template <class Unpacker>
+void multiply(const Product& p) {
+    using Method = typename Unpacker::Method;
+    constexpr int kWidth = Method::kWidth;
+    typename Method::Strip panel[kStrips];
+    Sums sums[kMaxTokens];
+    char padded[kPanelRows][Unpacker::size(kWidth)];
+
+    const int n_tiles = (p.n_tokens + kTileTokens - 1) / kTileTokens;
+    const int tile_tokens = p.n_tokens / n_tiles, n_larger = p.n_tokens % n_tiles;
+
+    // Bytes to prefetch at each advance.
+    const size_t due = (Unpacker::size(kSpan) * kPanelRows + 7) / 8,
+                 even = due / (kStrips + n_tiles);
+    const size_t tile_step = even < kTileLines * kCacheLine ? even : kTileLines * kCacheLine;
+    const size_t strip_step = (due - n_tiles * tile_step + kStrips - 1) / kStrips;
+
+    for (int row = 0; row < p.n_rows; row += kPanelRows) {
+        const char* weights = p.weights + row * p.row_bytes;
+        const int n_rows = p.n_rows - row;
+        const char* next = n_rows > kPanelRows ? weights + kPanelRows * p.row_bytes : p.next;
+        Prefetcher ahead{reinterpret_cast<uintptr_t>(next ? next : weights), 0};
+        if (n_rows < kPanelRows) std::memset(padded, 0, sizeof padded);
+        for (int t = 0; t < p.n_tokens; ++t) sums[t][0] = sums[t][1] = zero();
+
+        for (int column = 0; column < p.n_in; column += kWidth) {
+            const int width = p.n_in - column < kWidth ? p.n_in - column : kWidth;
+            Blocks blocks{weights + Unpacker::size(column), p.row_bytes};
+            if (n_rows < kPanelRows) {
+                for (int r = 0; r < n_rows; ++r) {
+                    std::memcpy(padded[r], blocks.first + r * p.row_bytes, Unpacker::size(width));
+                }
+                blocks = {padded[0], sizeof padded[0]};
+            }
+            ahead.step = strip_step;
+            for (int s = 0; s < kStrips; ++s) {
+                Unpacker::unpack({blocks.first + s * kLanes * blocks.stride, blocks.stride}, width,
+                                 *p.codebooks, panel[s], ahead);
+            }
+
+            ahead.step = tile_step;
+            Tile tile{p.tokens, Method::offset(column, p.span_stride), width, sums};
+            for (int i = 0; i < n_tiles; ++i) {
+                const int n_tokens = tile_tokens + (i < n_larger);
+                if (column + width == p.n_in) {
+                    for (int t = 0; t < n_tokens; ++t) {
+                        const int last = row + (n_rows < kPanelRows ? n_rows : kPanelRows) - 1;
+                        prefetch(tile.tokens[t].y + last);
+                        if (tile.tokens[t].base) prefetch(tile.tokens[t].base + last);
+                    }
+                }
+                multiply_tile<Method>(n_tokens, panel, tile, ahead);
+                tile.tokens += n_tokens;
+                tile.sums += n_tokens;
+            }
+        }
+        write_sums(p, row, sums);
+    }
+}
+
+// The cache lines that hold 32 columns of a strip.
+constexpr int strip_lines(size_t span_bytes) {
+    return int((span_bytes * kLanes + 8 * kCacheLine - 1) / (8 * kCacheLine));
+}
+
+template <class Unpacker>
+inline constexpr ProductKernel kKernel = {Unpacker::Method::encode, Unpacker::Method::kSpanBytes,
+                                          multiply<Unpacker>};
+
+}  // namespace qn::cpu::QN_ISA

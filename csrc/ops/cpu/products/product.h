@@ -1,0 +1,64 @@
+// The interface of the matrix product kernels.
+#pragma once
+
+#include <ggml.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ops/cpu/isa.h"
+
+namespace qn::cpu {
+
+// Activations are encoded, and weights unpacked, in spans of this many. A row's last may be short.
+inline constexpr int kSpan = 256;
+
+// The widths that the kernels take are multiples of it.
+inline constexpr int kWidthUnit = 32;
+
+// The most tokens of one Product. Their activations stay in the L2 cache while the weights pass by.
+inline constexpr int kMaxTokens = 120;
+
+// The values that the codes of non-linear formats stand for, each plus its format's zero point.
+struct Codebooks {
+    static constexpr int kIq4Zero = 128, kFp4Zero = 12, kIq3XxsZero = 31, kIq3SZero = 15;
+
+    uint8_t iq4[16], fp4[16];
+    uint32_t iq3_xxs[256], iq3_s[512];  // four magnitudes each; those of IQ3_XXS are halved
+};
+
+// y = base + factor W x
+struct Token {
+    const char* x;      // the first span, encoded
+    const float* base;  // null for zeros; may be y
+    float factor;
+    float* y;
+};
+
+// Some rows of a matrix times some tokens. Each result is computed in the same way whatever rows
+// and tokens accompany it, so the way a job is cut into products never shows.
+struct Product {
+    const char* weights;
+    size_t row_bytes;
+    int n_in, n_rows;
+    const char* next;  // the weights that will probably follow, to prefetch; or null
+    const Token* tokens;
+    int n_tokens;
+    size_t span_stride;  // bytes from one span of a token to its next
+    const Codebooks* codebooks;
+};
+
+// How one weight type is multiplied. Types with the same `encode` can share their activations.
+struct ProductKernel {
+    void (*encode)(const float* x, int n, char* span);  // n is at most kSpan
+    size_t span_bytes;
+    void (*multiply)(const Product&);
+};
+
+struct ProductKernels {
+    const ProductKernel* (*find)(ggml_type);  // null for a type that has none
+};
+
+QN_KERNEL_TABLE(ProductKernels, product_kernels)
+
+}  // namespace qn::cpu

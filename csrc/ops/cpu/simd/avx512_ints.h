@@ -1,0 +1,90 @@
+// AVX-512 with VNNI. See ints.h.
+#pragma once
+
+namespace qn::cpu::avx512 {
+
+inline constexpr bool kSignedWeights = false, kShortSums = false;
+
+struct Ints {
+    __m512i v;
+};
+
+QN_INLINE Ints splat_ints(uint32_t x) { return {_mm512_set1_epi32(int(x))}; }
+QN_INLINE Ints load_ints(const void* from) { return {_mm512_loadu_si512(from)}; }
+QN_INLINE void store(void* to, Ints x) { _mm512_storeu_si512(to, x.v); }
+
+QN_INLINE Ints operator&(Ints a, Ints b) { return {_mm512_and_si512(a.v, b.v)}; }
+QN_INLINE Ints operator|(Ints a, Ints b) { return {_mm512_or_si512(a.v, b.v)}; }
+QN_INLINE Ints operator^(Ints a, Ints b) { return {_mm512_xor_si512(a.v, b.v)}; }
+QN_INLINE Ints operator-(Ints a, Ints b) { return {_mm512_sub_epi32(a.v, b.v)}; }
+QN_INLINE Ints operator<<(Ints x, int n) { return {_mm512_slli_epi32(x.v, unsigned(n))}; }
+QN_INLINE Ints operator>>(Ints x, int n) { return {_mm512_srli_epi32(x.v, unsigned(n))}; }
+QN_INLINE Ints shift_signed(Ints x, int n) { return {_mm512_srai_epi32(x.v, unsigned(n))}; }
+
+QN_INLINE __m128i load_16(const void* from) {
+    return _mm_loadu_si128(static_cast<const __m128i*>(from));
+}
+QN_INLINE Ints load_table(const void* from) { return {_mm512_broadcast_i32x4(load_16(from))}; }
+QN_INLINE Ints look_up(Ints table, Ints index) { return {_mm512_shuffle_epi8(table.v, index.v)}; }
+
+QN_INLINE void load_columns(const char* rows, size_t stride, Ints (&c)[4]) {
+    __m512i r[4];
+    QN_UNROLL
+    for (int i = 0; i < 4; ++i, rows += stride) {
+        r[i] = _mm512_inserti32x4(_mm512_castsi128_si512(load_16(rows)), load_16(rows + 4 * stride),
+                                  1);
+        r[i] = _mm512_inserti32x4(r[i], load_16(rows + 8 * stride), 2);
+        r[i] = _mm512_inserti32x4(r[i], load_16(rows + 12 * stride), 3);
+    }
+    const __m512i a = _mm512_unpacklo_epi32(r[0], r[1]), b = _mm512_unpacklo_epi32(r[2], r[3]);
+    c[0].v = _mm512_unpacklo_epi64(a, b);
+    c[1].v = _mm512_unpackhi_epi64(a, b);
+    const __m512i d = _mm512_unpackhi_epi32(r[0], r[1]), e = _mm512_unpackhi_epi32(r[2], r[3]);
+    c[2].v = _mm512_unpacklo_epi64(d, e);
+    c[3].v = _mm512_unpackhi_epi64(d, e);
+}
+
+// Each lane's bytes, in the order that the bytes of `order` give; 0x80 stands for a zero.
+QN_INLINE Ints reorder(Ints x, uint32_t order) {
+    const auto lane = [=](uint32_t i) { return int(order + 0x04040404 * i); };
+    return look_up(x, {_mm512_set4_epi32(lane(3), lane(2), lane(1), lane(0))});
+}
+QN_INLINE Ints byte_of(Ints x, int i) { return reorder(x, 0x80808000 + i); }
+QN_INLINE Ints spread_byte(Ints x, int i) { return reorder(x, 0x01010101 * i); }
+QN_INLINE Ints distance(Ints a, Ints b) { return {_mm512_abs_epi8(_mm512_sub_epi8(a.v, b.v))}; }
+QN_INLINE Ints gather(const uint32_t* table, Ints index) {
+    return {_mm512_i32gather_epi32(index.v, table, 4)};
+}
+
+QN_INLINE Floats to_floats(Ints x) { return {_mm512_cvtepi32_ps(x.v)}; }
+QN_INLINE Floats as_floats(Ints x) { return {_mm512_castsi512_ps(x.v)}; }
+QN_INLINE Ints as_ints(Floats x) { return {_mm512_castps_si512(x.v)}; }
+QN_INLINE Floats halves_to_floats(Ints x) { return {_mm512_cvtph_ps(_mm512_cvtepi32_epi16(x.v))}; }
+
+QN_INLINE void store_rounded(int8_t* to, const Floats (&x)[16 / kLanes]) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                     _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x[0].v)));
+}
+
+using Quad = const int8_t*;
+QN_INLINE Quad load_quad(const int8_t* from) { return from; }
+
+QN_INLINE Ints widen(Ints sums) { return sums; }
+QN_INLINE Ints dot(Ints sums, Ints w, Ints x) { return {_mm512_dpbusd_epi32(sums.v, w.v, x.v)}; }
+QN_INLINE Ints dot(Ints sums, Ints w, Quad x, int i) {
+    uint32_t four;
+    std::memcpy(&four, x + 4 * i, sizeof four);
+    return dot(sums, w, splat_ints(four));
+}
+QN_INLINE Ints dot_short(Ints sums, Ints w, Quad x, int i) { return dot(sums, w, x, i); }
+
+// Converting and then fusing takes two operations; a 32-bit multiplication and addition take three.
+using Total = Floats;
+QN_INLINE Total no_total() { return zero(); }
+QN_INLINE Floats to_floats(Total total) { return total; }
+QN_INLINE Ints to_multiplier(Ints scale) { return as_ints(to_floats(scale)); }
+QN_INLINE Total add_scaled(Total total, Ints sums, Ints multiplier) {
+    return fma(to_floats(sums), as_floats(multiplier), total);
+}
+
+}  // namespace qn::cpu::avx512

@@ -9,6 +9,8 @@ namespace qn::cuda {
 // The shared memory that a block can have on every supported GPU.
 inline constexpr size_t kPortableSharedBytes = 99 * 1024;
 
+inline constexpr int kMaxGridHeight = 65535;  // and depth
+
 // QWEN3NEXT_CUDA_BASELINE=1 makes any GPU look like a consumer card of compute capability 8.6, so
 // that one machine can test both paths.
 struct Gpu {

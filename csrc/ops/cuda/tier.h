@@ -1,6 +1,7 @@
 // The tuned tier of NVIDIA GPUs. Plain C++: it can be included without CUDA's headers.
 #pragma once
 
+#include "ops/cuda/counters.h"
 #include "ops/tier.h"
 
 namespace qn::cuda {
@@ -11,6 +12,14 @@ public:
     explicit CudaTier(int ordinal);
 
     const char* name() const override { return "cuda"; }
+
+    Tensor delta_rule(Builder&, const DeltaRule&) override;
+    Tensor delta_net(Builder&, const DeltaNet&) override;
+    Tensor qk_norm_rope(Builder&, const QkNormRope&) override;
+    Tensor attention(Builder&, const Attention&) override;
+
+private:
+    Counters counters_;
 };
 
 }  // namespace qn::cuda

@@ -20,15 +20,16 @@ if(QN_CUDA)
     target_link_libraries(qn_gpu_harness PUBLIC qn_options qn_ggml CUDA::cudart_static)
 endif()
 
-# qn_cuda_test(NAME TESTS files... KERNELS files...) makes emulated_NAME, which ctest runs, and
-# gpu_NAME. KERNELS are relative to csrc/ops/cuda.
+# qn_cuda_test(NAME TESTS files... KERNELS files... HOPPER_KERNELS files...) makes emulated_NAME,
+# which ctest runs, and gpu_NAME. Kernels are relative to csrc/ops/cuda.
 function(qn_cuda_test name)
-    cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "TESTS;KERNELS")
+    cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "TESTS;KERNELS;HOPPER_KERNELS")
     list(TRANSFORM arg_TESTS PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
     list(TRANSFORM arg_KERNELS PREPEND ${kernels}/)
+    list(TRANSFORM arg_HOPPER_KERNELS PREPEND ${kernels}/)
     if(TARGET qn_emulated_harness)
         add_executable(emulated_${name})
-        foreach(source IN LISTS arg_TESTS arg_KERNELS)
+        foreach(source IN LISTS arg_TESTS arg_KERNELS arg_HOPPER_KERNELS)
             # A source has one language in a directory, so the host compiler gets it by inclusion.
             file(RELATIVE_PATH wrapper ${PROJECT_SOURCE_DIR} ${source}.cpp)
             file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include \"${source}\"\n")
@@ -36,11 +37,25 @@ function(qn_cuda_test name)
         endforeach()
         target_link_libraries(emulated_${name} PRIVATE qn_emulated_harness)
         add_test(NAME emulated_${name} COMMAND emulated_${name})
+        if(arg_HOPPER_KERNELS)
+            add_test(NAME emulated_${name}_baseline COMMAND emulated_${name})
+            set_tests_properties(emulated_${name}_baseline PROPERTIES
+                ENVIRONMENT QWEN3NEXT_CUDA_BASELINE=1)
+        endif()
     endif()
     if(QN_CUDA)
         add_executable(gpu_${name} ${arg_TESTS} ${arg_KERNELS})
         target_link_libraries(gpu_${name} PRIVATE qn_gpu_harness)
+        if(arg_HOPPER_KERNELS)
+            qn_hopper_sources(gpu_${name} ${arg_HOPPER_KERNELS})
+        endif()
     endif()
 endfunction()
 
 qn_cuda_test(ptx TESTS ptx_test.cu)
+qn_cuda_test(delta TESTS delta_test.cpp
+    KERNELS delta/step.cu delta/chunks.cpp delta/prepare.cu delta/scan.cu delta/finish.cu)
+qn_cuda_test(attention TESTS attention_test.cpp
+    KERNELS attention/attention.cpp attention/decode.cu attention/expand.cu attention/merge.cu
+        attention/prefill.cu attention/rope.cu
+    HOPPER_KERNELS attention/prefill_hopper.cu)

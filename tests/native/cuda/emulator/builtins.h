@@ -145,6 +145,9 @@ T max(T a, T b) {
 }
 
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline void sincospif(float x, float* sine, float* cosine) {
+    *sine = float(sin(M_PI * x)), *cosine = float(cos(M_PI * x));
+}
 inline int __float2int_rn(float x) { return int(lrintf(x)); }
 inline unsigned __float_as_uint(float x) { return emulator::bits<unsigned>(x); }
 inline int __float_as_int(float x) { return emulator::bits<int>(x); }

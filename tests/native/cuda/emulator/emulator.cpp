@@ -37,8 +37,9 @@ struct Copy {
 
 struct Thread {
     void* stack;
-    enum { ready, at_warp, at_barrier, ended } state;
+    enum { ready, at_warp, at_barrier, polling, ended } state;
     int barrier;
+    const std::function<bool()>* condition;
     std::vector<Copy> copies;
     int n_groups;
 };
@@ -82,9 +83,12 @@ bool run_warp(int warp, bool backwards) {
         bool any = false;
         for (int i = 0; i < kWarp; ++i) {
             current = warp * kWarp + (backwards ? kWarp - 1 - i : i);
-            if (threads[current].state != Thread::ready) continue;
+            Thread& thread = threads[current];
+            if (thread.state == Thread::polling && (*thread.condition)())
+                thread.state = Thread::ready;
+            if (thread.state != Thread::ready) continue;
             threadIdx.x = unsigned(current);
-            qn_switch_fiber(&scheduler, threads[current].stack);
+            qn_switch_fiber(&scheduler, thread.stack);
             any = true;
         }
         if (!any) return ran;
@@ -97,7 +101,7 @@ void run_block(bool backwards) {
         void** top = reinterpret_cast<void**>(stacks + (i + 1) * kStackBytes);
         top[-1] = nullptr;
         top[-2] = reinterpret_cast<void*>(thread_main);
-        threads[i] = {top - 8, Thread::ready, 0, {}, 0};
+        threads[i] = {top - 8, Thread::ready, 0, nullptr, {}, 0};
     }
     const int n_warps = n_threads / kWarp;
     for (n_alive = n_threads; n_alive > 0;) {
@@ -160,6 +164,12 @@ void barrier(int id, int expected) {
     threads[current].state = Thread::at_barrier;
     threads[current].barrier = id;
     if (++n_at_barrier[id] == (expected ? expected : n_alive)) open_barrier(id);
+    suspend();
+}
+
+void wait_until(const std::function<bool()>& condition) {
+    threads[current].state = Thread::polling;
+    threads[current].condition = &condition;
     suspend();
 }
 

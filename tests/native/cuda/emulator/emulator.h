@@ -32,6 +32,8 @@ void* dynamic_shared();
 // n_threads = 0 stands for all that have not ended.
 void barrier(int id, int n_threads);
 
+void wait_until(const std::function<bool()>& condition);
+
 // Once the whole warp has arrived, calls `operation` with each lane's `operands`.
 void meet_warp(void* operands, void (*operation)(void* const* lanes));
 

@@ -88,6 +88,10 @@ T* dynamic_shared() {
     return static_cast<T*>(emulator::dynamic_shared());
 }
 
+inline uint32_t shared_address(const void* p) {
+    return uint32_t(static_cast<const char*>(p) - dynamic_shared<char>());
+}
+
 inline uint4 load_once(const void* p) { return *static_cast<const uint4*>(p); }
 inline void prefetch_l2(const void*) {}
 

@@ -1,0 +1,240 @@
+// The sequential part of the chunked delta rule.
+//
+// The state's value columns are independent, so a warp takes 16 of them and keeps its part of S^T
+// in accumulators from the first token to the last. Every product is transposed, which makes each
+// result the next one's left operand: these warps never exchange anything. Further warps only
+// fetch.
+#include "ops/cuda/delta/chunks.h"
+#include "ops/cuda/fragments.cuh"
+#include "ops/cuda/launch.h"
+
+namespace qn::cuda {
+namespace {
+
+constexpr int kStages = 4;
+constexpr int kFetchThreads = 2 * kWarp;
+constexpr int kTokenTiles = kChunk / 8;
+
+template <int kDim>
+constexpr int kScanWarps = 2;
+
+// Value is float for the rule alone, and __half for the net.
+template <int kDim, class Value>
+struct Stage {
+    static constexpr int kColumns = 16 * kScanWarps<kDim>;
+    HalfTile<kChunk, kDim> qk[2];
+    ChunkMatrices matrices;
+    Value v[kChunk][kColumns + 16 / sizeof(Value)];
+};
+
+// A block's columns of V or O, in one sequence.
+template <class Value>
+struct Columns {
+    Value* data;
+    int64_t stride;
+};
+
+__device__ __forceinline__ float2 load_pair(const float* p) { return at<float2>(p); }
+__device__ __forceinline__ float2 load_pair(const __half* p) { return unpack_f16(at<uint32_t>(p)); }
+__device__ __forceinline__ void store_pair(float* p, float x, float y) { at<float2>(p) = {x, y}; }
+__device__ __forceinline__ void store_pair(__half* p, float x, float y) {
+    at<uint32_t>(p) = pack_f16(x, y);
+}
+
+template <int kDim, class Value>
+__device__ __forceinline__ void fetch(Stage<kDim, Value>& stage, int thread, const __half* qk,
+                                      const ChunkMatrices& matrices, Columns<const Value> v,
+                                      int n_tokens) {
+    constexpr int kPerRow = kDim / 8, kRowsAtOnce = kFetchThreads / kPerRow;
+#pragma unroll
+    for (int row = 0; row < 2 * kChunk; row += kRowsAtOnce) {
+        cp_async(
+            &stage.qk[row / kChunk].rows[row % kChunk + thread / kPerRow][thread % kPerRow * 8],
+            qk + row * kDim + thread * 8);
+    }
+#pragma unroll
+    for (int first = 0; first < int(sizeof(ChunkMatrices)); first += 16 * kFetchThreads) {
+        const int byte = first + 16 * thread;
+        if (byte >= int(sizeof(ChunkMatrices))) break;
+        cp_async(reinterpret_cast<char*>(&stage.matrices) + byte,
+                 reinterpret_cast<const char*>(&matrices) + byte);
+    }
+    constexpr int kPerCopy = 16 / sizeof(Value), kCopies = Stage<kDim, Value>::kColumns / kPerCopy;
+#pragma unroll
+    for (int first = 0; first < kChunk; first += kFetchThreads / kCopies) {
+        const int token = first + thread / kCopies, column = thread % kCopies * kPerCopy;
+        cp_async(&stage.v[token][column], v.data + min(token, n_tokens - 1) * v.stride + column,
+                 token < n_tokens);
+    }
+}
+
+// sums += left triangle
+__device__ __forceinline__ void multiply(float (&sums)[kTokenTiles][4],
+                                         const uint32_t (&left)[2][4], const Triangle& triangle) {
+#pragma unroll
+    for (int tile = 0; tile < 3; ++tile) {
+        uint32_t right[4];
+        ldmatrix_trans(right, triangle.tiles[tile][lane_index() / 16][lane_index() % 16]);
+        mma_16x16(sums + (tile ? 2 : 0), left[tile / 2], right);
+    }
+}
+
+// sums += state tokens^T
+template <int kDim>
+__device__ __forceinline__ void recall(float (&sums)[kTokenTiles][4],
+                                       const uint32_t (&state)[kDim / 16][4],
+                                       const HalfTile<kChunk, kDim>& tokens) {
+#pragma unroll
+    for (int d = 0; d < kDim; d += 16) {
+#pragma unroll
+        for (int token = 0; token < kChunk; token += 16) {
+            uint32_t right[4];
+            tokens.load_right_transposed(right, token, d);
+            mma_16x16(sums + token / 8, state[d / 16], right);
+        }
+    }
+}
+
+__device__ __forceinline__ void scale_tokens(float (&x)[kTokenTiles][4], const float* factors) {
+#pragma unroll
+    for (int i = 0; i < kTokenTiles; ++i) {
+        const float2 f = at<float2>(factors + 8 * i + lane_index() % 4 * 2);
+        x[i][0] *= f.x, x[i][1] *= f.y, x[i][2] *= f.x, x[i][3] *= f.y;
+    }
+}
+
+// Advances the state by one chunk. A lane's two rows of every result are the value columns `column`
+// and `column + 1`, so that it reads and writes them as a pair.
+template <int kDim, class Value>
+__device__ __forceinline__ void advance(float (&state)[kDim / 8][4], float (&o)[kTokenTiles][4],
+                                        const Stage<kDim, Value>& stage, int column) {
+    const ChunkMatrices& matrices = stage.matrices;
+    uint32_t entry[kDim / 16][4], left[2][4];
+    to_left_operands(entry, state);
+
+    float error[kTokenTiles][4] = {}, u[kTokenTiles][4] = {};
+    recall<kDim>(error, entry, stage.qk[1]);
+    recall<kDim>(o, entry, stage.qk[0]);
+    scale_tokens(error, matrices.from_start);
+#pragma unroll
+    for (int i = 0; i < 2 * kTokenTiles; ++i) {
+        const float2 v = load_pair(&stage.v[i / 2 * 8 + lane_index() % 4 * 2 + i % 2][column]);
+        error[i / 2][i % 2] = v.x - error[i / 2][i % 2];
+        error[i / 2][i % 2 + 2] = v.y - error[i / 2][i % 2 + 2];
+    }
+    to_left_operands(left, error);
+    multiply(u, left, matrices.t);
+
+    const float decay = matrices.from_start[kChunk - 1];
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) state[i / 4][i % 4] *= decay;
+    scale_tokens(o, matrices.from_start);
+    to_left_operands(left, u);
+    multiply(o, left, matrices.p);
+
+    scale_tokens(u, matrices.to_end);
+    to_left_operands(left, u);
+#pragma unroll
+    for (int token = 0; token < kChunk; token += 16) {
+#pragma unroll
+        for (int d = 0; d < kDim; d += 16) {
+            uint32_t right[4];
+            stage.qk[1].load_right(right, token, d);
+            mma_16x16(state + d / 8, left[token / 16], right);
+        }
+    }
+}
+
+template <int kDim, class Value>
+__global__ void __launch_bounds__(kScanWarps<kDim>* kWarp + kFetchThreads, 1)
+    scan(const DeltaArgs args, const Chunks chunks, Columns<const Value> v, Columns<Value> out,
+         float scale) {
+    constexpr int kColumns = Stage<kDim, Value>::kColumns;
+    auto* const stages = dynamic_shared<Stage<kDim, Value>>();
+    const DeltaHeads& heads = args.heads;
+    const int first_column = blockIdx.x * kColumns, head = first_column / kDim;
+    const int64_t seq = blockIdx.y;
+    v.data += seq * args.n_tokens * v.stride + first_column;
+    out.data += seq * args.n_tokens * out.stride + first_column;
+    start_next_grid();
+
+    if (warp_index() >= kScanWarps<kDim>) {
+        constexpr int kQkSize = 2 * kChunk * kDim;
+        const __half* qk =
+            chunks.qk + (seq * heads.n_key + heads.key_head(head)) * chunks.count * kQkSize;
+        const ChunkMatrices* matrices =
+            chunks.matrices + (seq * heads.n_value + head) * chunks.count;
+        wait_for_inputs();
+        for (int chunk = 0; chunk < chunks.count + kStages - 1; ++chunk) {
+            if (chunk >= kStages - 1) {
+                cp_async_wait<kStages - 2>();
+                __syncthreads();  // hands over the oldest stage, and takes back the one before it
+            }
+            if (chunk < chunks.count) {
+                fetch(stages[chunk % kStages], threadIdx.x - kScanWarps<kDim> * kWarp,
+                      qk + int64_t(chunk) * kQkSize, matrices[chunk],
+                      {v.data + chunk * kChunk * v.stride, v.stride},
+                      args.n_tokens - chunk * kChunk);
+            }
+            cp_async_commit();
+        }
+        return;
+    }
+
+    const int column = 16 * warp_index() + lane_index() / 4 * 2, pair = lane_index() % 4 * 2;
+    float* const rows =
+        args.state + (seq * heads.value_width() + first_column + column) * kDim + pair;
+    float state[kDim / 8][4];
+#pragma unroll
+    for (int i = 0; i < kDim / 4; ++i) {
+        const float2 x = load_pair(rows + i % 2 * kDim + i / 2 * 8);
+        state[i / 2][i % 2 * 2] = x.x, state[i / 2][i % 2 * 2 + 1] = x.y;
+    }
+    wait_for_inputs();
+    Value* y = out.data + pair * out.stride + column;
+    const int stride = int(out.stride);
+    for (int chunk = 0; chunk < chunks.count; ++chunk, y += kChunk * stride) {
+        __syncthreads();
+        float o[kTokenTiles][4] = {};
+        advance(state, o, stages[chunk % kStages], column);
+        const int n_left = args.n_tokens - chunk * kChunk - pair;
+#pragma unroll
+        for (int i = 0; i < 2 * kTokenTiles; ++i) {
+            const int token = i / 2 * 8 + i % 2;
+            if (token < n_left)
+                store_pair(y + token * stride, scale * o[i / 2][i % 2],
+                           scale * o[i / 2][i % 2 + 2]);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < kDim / 4; ++i) {
+        store_pair(rows + i % 2 * kDim + i / 2 * 8, state[i / 2][i % 2 * 2],
+                   state[i / 2][i % 2 * 2 + 1]);
+    }
+}
+
+template <int kDim, class Value>
+void launch_scan(const DeltaArgs& args, const Chunks& chunks, Columns<const Value> v, Value* out,
+                 float scale, void* stream) {
+    const int width = args.heads.value_width();
+    const Grid grid{dim3(width / Stage<kDim, Value>::kColumns, args.n_seqs),
+                    kScanWarps<kDim> * kWarp + kFetchThreads, kStages * sizeof(Stage<kDim, Value>)};
+    launch(scan<kDim, Value>, grid, stream, args, chunks, v, Columns<Value>{out, width}, scale);
+}
+
+}  // namespace
+
+void scan_chunks(const DeltaArgs& args, const Chunks& chunks, void* stream) {
+    DeltaWidths::dispatch(args.heads.key_dim, [&](auto dim) {
+        if (args.is_net) {
+            // Scaled later, to keep small outputs clear of half precision's subnormals.
+            launch_scan<dim(), __half>(args, chunks, {chunks.values, args.heads.value_width()},
+                                       chunks.values, 1, stream);
+        } else {
+            launch_scan<dim(), float>(args, chunks, {args.v.data, args.v.stride}, args.y,
+                                      args.scale, stream);
+        }
+    });
+}
+
+}  // namespace qn::cuda

@@ -6,10 +6,16 @@
 #include <string>
 #include <vector>
 
+#include "base/error.h"
+
 namespace qn {
 
 enum class DeviceKind { cpu, cuda, hip, metal, vulkan, rpc, other };
 
+// ggml's scheduler takes 16 back ends, and one is the CPU.
+inline constexpr size_t kMaxDevices = 15;
+
+// Stages of a model are told apart by their Device's address, as two may share a GPU.
 struct Device {
     ggml_backend_dev_t handle;
     DeviceKind kind;
@@ -28,5 +34,7 @@ inline const Device& cpu_device() { return local_devices().front(); }
 
 // Resolves a list such as "auto" or "cuda:0,cuda:1". An error says how to get a missing device.
 std::vector<Device> find_devices(const std::string& list);
+
+Error missing_back_end(const char* name, const char* build_option);
 
 }  // namespace qn

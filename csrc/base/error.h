@@ -40,4 +40,8 @@ void require(bool condition, const Parts&... complaint) {
     if (!condition) throw Error(QN_INVALID_ARGUMENT, complaint...);
 }
 
+inline void require_count(const char* name, int64_t value, int64_t most) {
+    require(value >= 1 && value <= most, name, " must be from 1 to ", most, ", not ", value, '.');
+}
+
 }  // namespace qn

@@ -14,6 +14,11 @@
 extern "C" {
 #endif
 
+/* These functions are the library's only visible symbols. */
+#ifdef __GNUC__
+#pragma GCC visibility push(default)
+#endif
+
 /* BEGIN DECLARATIONS */
 
 typedef enum {
@@ -125,7 +130,8 @@ qn_status qn_model_fingerprint(const qn_model* model, uint64_t* fingerprint);
 /* ---- Text ---- */
 
 /* Stores the token count in `n_tokens`, and the tokens if `capacity` holds them all. Adds no BOS.
- * `parse_special` turns control tokens' spellings into those tokens; user-defined ones always are. */
+ * `parse_special` turns control tokens' spellings into those tokens; user-defined ones always are.
+ */
 qn_status qn_tokenize(const qn_model* model, const char* text, size_t length, bool parse_special,
                       int32_t* tokens, size_t capacity, size_t* n_tokens);
 
@@ -172,8 +178,8 @@ qn_status qn_slot_reset(qn_context* context, int32_t slot);
 qn_status qn_slot_copy(qn_context* context, int32_t from, int32_t to);
 
 /* A checkpoint: state_bytes of float32, the same on every device. For each delta layer it holds the
- * conv state [kernel - 1][channels], then the recurrent state [value head][Dv][Dk]. Writing one sets
- * the slot's length; the caller vouches that the KV cache holds the first `length` tokens. */
+ * conv state [kernel - 1][channels], then the recurrent state [value head][Dv][Dk]. Writing one
+ * sets the slot's length; the caller vouches that the KV cache holds the first `length` tokens. */
 qn_status qn_state_read(qn_context* context, int32_t slot, void* data, size_t size);
 qn_status qn_state_write(qn_context* context, int32_t slot, int32_t length, const void* data,
                          size_t size);
@@ -230,7 +236,8 @@ qn_status qn_inspect(qn_context* context, qn_inspect_mode mode);
  *   bytes     {device: bytes of state and scratch}
  *   ops       [{name, tier, device, calls, launches, bytes, flops, seconds}]; launches are kernels
  *             on a GPU and barriers on the CPU; seconds need QN_INSPECT_PROFILE
- *   nodes     [{op, device, type, ne, contiguous, sources: [{type, ne, contiguous}]}]
+ *   nodes     [{op, device, sources: [tensor], ...tensor}], where a tensor is
+ *             {type, ne, contiguous, contiguous_rows}
  *   traced    {name: [tokens, width]}, with QN_INSPECT_TRACE */
 qn_status qn_report(qn_context* context, const char** json);
 
@@ -275,6 +282,10 @@ qn_status qn_delta_rule_run(qn_delta_rule* rule, int32_t repeats);
 qn_status qn_delta_rule_report(qn_delta_rule* rule, const char** json);
 
 /* END DECLARATIONS */
+
+#ifdef __GNUC__
+#pragma GCC visibility pop
+#endif
 
 #ifdef __cplusplus
 }

@@ -1,12 +1,11 @@
 // A model's weights, in one layout whatever the file's dialect.
 //
-// A matrix is [n_in, n_out] in any weight type, with rows back to back. Matrices of one op may differ
-// in type. Vectors are float32. On a GPU every weight starts on a 128-byte boundary; on the CPU it
-// lies where the file has it, so assume no alignment.
+// A matrix is [n_in, n_out] in any weight type, with rows back to back. Matrices of one op may
+// differ in type. Vectors are float32. On a GPU every weight starts on a 128-byte boundary; on the
+// CPU it lies where the file has it, so assume no alignment.
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <variant>
 #include <vector>
 
@@ -49,11 +48,22 @@ struct DeltaWeights {
     Tensor out;     // [value_width, n_embd]
 };
 
+// How a file stretches RoPE beyond the trained context. Ops that have it take the portable tier.
+struct RopeScaling {
+    float factor = 1;
+    bool yarn = false;  // else linear
+    int original_context = 0;
+    float attention_factor = 1;
+
+    constexpr bool active() const { return factor != 1 || attention_factor != 1; }
+};
+
 struct AttentionHeads {
     int n_query, n_kv;  // query head h reads KV head h / (n_query / n_kv)
     int dim;
     int rope_dim;  // even; NEOX pairs (i, i + rope_dim / 2), turned by pos * base^(-2i / rope_dim)
     float rope_base;
+    RopeScaling rope_scaling{};
 };
 
 struct AttentionWeights {
@@ -79,6 +89,7 @@ struct ExpertWeights {
     int n_used;
     Mlp routed;
     Mlp shared;
+    Norm routed_norm;  // `norm` again, beside the routed experts wherever they are
 };
 
 struct DenseWeights {

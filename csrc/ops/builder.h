@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "base/device.h"
@@ -32,6 +33,7 @@ using Kernel = std::function<void(const Call&)>;
 
 // The tokens of a step: several of one sequence, or one each of several. Activations are float32
 // [width, tokens] with contiguous rows and any row stride; new ones start on a 32-byte boundary.
+// After the last mixer they hold only the tokens whose logits are wanted.
 struct Batch {
     int n_seqs = 1;
     int n_tokens = 1;  // of each sequence
@@ -42,6 +44,9 @@ struct Batch {
     int size() const { return n_seqs * n_tokens; }
 };
 
+// Zeros behind uploaded weights: ggml's kernels and ours read a little past a matrix's end.
+inline constexpr size_t kUploadTailBytes = 2048;
+
 class Builder {
 public:
     // A run of nodes that the profile shows under one name.
@@ -49,13 +54,29 @@ public:
         std::string name;
         const char* tier;
         const Device* device;
-        double bytes = 0, flops = 0;
+    };
+
+    enum class Kind {
+        stock,
+        view,  // a stock node that computes nothing
+        kernel,
+        transfer,  // copies its source from the CPU to a GPU, or back
+        upload,    // copies `weights` from RAM into its source, a scratch leaf on a GPU
     };
 
     struct Node {
         Tensor tensor;
+        Kind kind;
         int phase;
-        Kernel kernel;  // empty for a stock node
+        Kernel kernel{};
+        void* workspace = nullptr;  // set by the runtime
+        Tensor weights = nullptr;
+    };
+
+    // What the runtime allocates on a device apart from the nodes' results.
+    struct Needs {
+        std::vector<Tensor> leaves;
+        size_t workspace_bytes = 0;
     };
 
     // A leaf that `fill` computes on the host from the step's positions, [Batch::size()].
@@ -74,8 +95,8 @@ public:
     // ---- For tuned tiers ----
 
     // Adds a node that runs `kernel` and yields a new contiguous tensor, which overlaps no source.
-    // `sources` are the activations and inputs that it reads (null ones are skipped), not weights or
-    // state. A kernel on the CPU must not throw.
+    // `sources` are the activations and inputs that it reads (null ones are skipped), not weights
+    // or state. A kernel on the CPU must not throw.
     Tensor kernel(ggml_type type, Shape shape, const std::vector<Tensor>& sources, Kernel kernel,
                   size_t workspace_bytes = 0);
 
@@ -103,26 +124,42 @@ public:
     // A leaf that nothing initialises.
     Tensor scratch(ggml_type type, Shape shape);
 
+    // Whether the current device can run this stock node.
+    bool supports(Tensor node) const;
+
     // ---- For Ops and the runtime ----
 
-    void begin(Phase phase);
-    std::deque<Phase>& phases() { return phases_; }
-    const std::deque<Phase>& phases() const { return phases_; }
+    void begin(Phase phase) { phases_.push_back(std::move(phase)); }
+    Phase& current_phase() { return phases_.back(); }
+    const Device& device_of(Tensor activation) const { return *homes_.at(activation); }
+
+    // A copy of x on the current device.
+    Tensor transfer(Tensor x);
+
+    // `weights`, copied from RAM into `room` on the current device.
+    Tensor upload(Tensor weights, Tensor room);
+
+    const Phase& phase_of(const Node& node) const { return phases_[node.phase]; }
+    const std::vector<Phase>& phases() const { return phases_; }
+    std::deque<Node>& nodes() { return nodes_; }
     const std::deque<Node>& nodes() const { return nodes_; }
     const std::vector<Input>& inputs() const { return inputs_; }
-    const std::map<const Device*, size_t>& workspace_bytes() const { return workspace_bytes_; }
+    const std::map<const Device*, Needs>& needs() const { return needs_; }
     ggml_cgraph* graph() const { return graph_; }
 
 private:
+    Tensor custom(Kind kind, ggml_type type, Shape shape, const std::vector<Tensor>& sources);
+
     Batch batch_;
     int n_threads_;
     ggml_context_ptr ctx_;
     ggml_cgraph* graph_;
-    std::deque<Phase> phases_;
-    std::deque<Node> nodes_;
+    std::vector<Phase> phases_;
+    std::deque<Node> nodes_;  // custom nodes point at theirs
     std::vector<Input> inputs_;
     std::map<std::pair<std::string, const Device*>, Tensor> once_;
-    std::map<const Device*, size_t> workspace_bytes_;
+    std::map<const Device*, Needs> needs_;
+    std::unordered_map<Tensor, const Device*> homes_;
 };
 
 }  // namespace qn

@@ -14,7 +14,7 @@ namespace qn {
 // It runs as two phases: `experts_up` (choice, gate, up, SwiGLU), and from the tier's call of
 // Builder::phase("experts_down"), the down products and their sum, in a fixed order.
 // Logits that are NaN must still choose valid, distinct experts. If a tier declines the op with its
-// shared expert, it is offered the op without.
+// shared expert, it is offered the op without, and then shared_logit may be null.
 struct Experts {
     Tensor x;
     Norm norm;

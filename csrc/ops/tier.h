@@ -27,6 +27,9 @@ public:
     virtual ~Tier() = default;
     virtual const char* name() const = 0;
 
+    // Called before it lowers an op, for devices that a thread must first make current.
+    virtual void activate() {}
+
     virtual std::vector<Tensor> norm_project(Builder&, const NormProject&) { return {}; }
     virtual Tensor project_add(Builder&, const ProjectAdd&) { return nullptr; }
     virtual Tensor swiglu(Builder&, const Swiglu&) { return nullptr; }

@@ -1,0 +1,90 @@
+// Contexts and sampling.
+
+#include "api/handles.h"
+#include "text/sampler.h"
+
+using namespace qn;
+
+struct qn_sampler {
+    Sampler sampler;
+};
+
+qn_status qn_context_open(const qn_model* model, const qn_context_options* options,
+                          qn_context** context) {
+    return guarded([&] { *context = new qn_context(*model, *options); });
+}
+
+void qn_context_close(qn_context* context) { delete context; }
+
+qn_status qn_eval(qn_context* c, const qn_step* step) {
+    return guarded([&] { c->context.eval(*step); });
+}
+
+qn_status qn_logits(qn_context* c, float* logits, size_t count) {
+    return guarded([&] { c->context.read_logits(logits, count); });
+}
+
+int32_t qn_slot_length(const qn_context* c, int32_t slot) { return c->context.length(slot); }
+
+qn_status qn_slot_reset(qn_context* c, int32_t slot) {
+    return guarded([&] { c->context.reset(slot); });
+}
+
+qn_status qn_slot_copy(qn_context* c, int32_t from, int32_t to) {
+    return guarded([&] { c->context.copy(from, to); });
+}
+
+qn_status qn_state_read(qn_context* c, int32_t slot, void* data, size_t size) {
+    return guarded([&] { c->context.read_state(slot, data, size); });
+}
+
+qn_status qn_state_write(qn_context* c, int32_t slot, int32_t length, const void* data,
+                         size_t size) {
+    return guarded([&] { c->context.write_state(slot, length, data, size); });
+}
+
+size_t qn_kv_bytes_per_token(const qn_context* c) { return c->context.kv_bytes_per_token(); }
+
+qn_status qn_kv_read(qn_context* c, int32_t slot, int32_t first, int32_t count, void* data,
+                     size_t size) {
+    return guarded([&] { c->context.read_kv(slot, first, count, data, size); });
+}
+
+qn_status qn_kv_write(qn_context* c, int32_t slot, int32_t first, int32_t count, const void* data,
+                      size_t size) {
+    return guarded([&] { c->context.write_kv(slot, first, count, data, size); });
+}
+
+qn_status qn_inspect(qn_context* c, qn_inspect_mode mode) {
+    return guarded([&] { c->context.inspect(mode); });
+}
+
+qn_status qn_report(qn_context* c, const char** json) {
+    return guarded([&] { *json = (c->report = c->context.report()).c_str(); });
+}
+
+qn_status qn_trace_read(qn_context* c, const char* name, float* data, size_t count) {
+    return guarded([&] { c->context.read_trace(name, data, count); });
+}
+
+qn_status qn_sampler_open(const qn_sampler_options* options, qn_sampler** sampler) {
+    return guarded([&] { *sampler = new qn_sampler{Sampler(*options)}; });
+}
+
+void qn_sampler_close(qn_sampler* sampler) { delete sampler; }
+
+int32_t qn_sampler_candidates(const qn_sampler* s) { return s->sampler.n_candidates(); }
+
+qn_status qn_sampler_accept(qn_sampler* s, const int32_t* tokens, size_t count) {
+    return guarded([&] {
+        for (size_t i = 0; i < count; ++i) s->sampler.accept(tokens[i]);
+    });
+}
+
+qn_status qn_sample(qn_sampler* s, qn_context* c, int32_t row, int32_t* token) {
+    return guarded([&] {
+        auto candidates = c->context.candidates(row, s->sampler.n_candidates());
+        *token = candidates ? s->sampler.sample(std::move(*candidates))
+                            : s->sampler.sample(c->context.logits_row(row), c->context.n_vocab());
+    });
+}

@@ -1,0 +1,37 @@
+// The delta rule alone.
+
+#include "runtime/delta_rule.h"
+#include "api/handles.h"
+
+using namespace qn;
+
+struct qn_delta_rule {
+    explicit qn_delta_rule(const qn_delta_rule_options& options) : program(options) {}
+
+    DeltaRuleProgram program;
+    std::string report;
+};
+
+qn_status qn_delta_rule_open(const qn_delta_rule_options* options, qn_delta_rule** rule) {
+    return guarded([&] { *rule = new qn_delta_rule(*options); });
+}
+
+void qn_delta_rule_close(qn_delta_rule* rule) { delete rule; }
+
+qn_status qn_delta_rule_write(qn_delta_rule* rule, qn_delta_operand operand, const float* data,
+                              size_t count) {
+    return guarded([&] { rule->program.write(operand, data, count); });
+}
+
+qn_status qn_delta_rule_read(qn_delta_rule* rule, qn_delta_operand operand, float* data,
+                             size_t count) {
+    return guarded([&] { rule->program.read(operand, data, count); });
+}
+
+qn_status qn_delta_rule_run(qn_delta_rule* rule, int32_t repeats) {
+    return guarded([&] { rule->program.run(repeats); });
+}
+
+qn_status qn_delta_rule_report(qn_delta_rule* rule, const char** json) {
+    return guarded([&] { *json = (rule->report = rule->program.report()).c_str(); });
+}

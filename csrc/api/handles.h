@@ -1,0 +1,49 @@
+// What the C interface's handles hold, and the guard that keeps exceptions from crossing it.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "model/model.h"
+#include "runtime/context.h"
+#include "text/tokenizer.h"
+
+namespace qn {
+
+struct LoadedModel {
+    LoadedModel(const char* path, const qn_model_options& options);
+
+    GgufFile file;
+    Model model;
+    std::optional<Tokenizer> tokenizer;
+    std::string device_names;
+    std::map<std::string, std::string> metadata;
+};
+
+// Turns the exception in flight into a status and this thread's last error.
+qn_status translate_exception() noexcept;
+
+template <class Body>
+qn_status guarded(const Body& body) noexcept {
+    try {
+        body();
+        return QN_OK;
+    } catch (...) {
+        return translate_exception();
+    }
+}
+
+}  // namespace qn
+
+struct qn_model {
+    std::shared_ptr<const qn::LoadedModel> loaded;
+};
+
+struct qn_context {
+    qn_context(const qn_model& model, const qn_context_options& options)
+        : loaded(model.loaded), context(loaded->model, options) {}
+
+    std::shared_ptr<const qn::LoadedModel> loaded;
+    qn::Context context;
+    std::string report;
+};

@@ -1,0 +1,92 @@
+// Models and their text.
+
+#include <algorithm>
+
+#include "api/handles.h"
+
+using namespace qn;
+
+namespace {
+
+const Tokenizer& tokenizer_of(const qn_model* model) {
+    const LoadedModel& loaded = *model->loaded;
+    if (loaded.tokenizer) return *loaded.tokenizer;
+    throw loaded.file.metadata().error("has no tokenizer, so it can only evaluate token ids.");
+}
+
+}  // namespace
+
+LoadedModel::LoadedModel(const char* path, const qn_model_options& options)
+    : file(path), model(file, options) {
+    const Metadata& header = file.metadata();
+    if (Tokenizer::is_in(header)) tokenizer.emplace(header, model.n_vocab());
+    for (const std::string& key : header.keys()) {
+        if (const auto text = header.display(key)) metadata[key] = *text;
+    }
+    std::vector<const Device*> devices = model.devices();
+    if (devices.size() > 1) devices.pop_back();
+    for (const Device* device : devices)
+        device_names += (device_names.empty() ? "" : ",") + device->name;
+}
+
+qn_status qn_model_open(const char* path, const qn_model_options* options, qn_model** model) {
+    return guarded([&] {
+        local_devices();  // starts ggml, and captures its log before the file is read
+        *model = new qn_model{std::make_shared<LoadedModel>(path, *options)};
+    });
+}
+
+void qn_model_close(qn_model* model) { delete model; }
+
+void qn_model_describe(const qn_model* handle, qn_model_info* info) {
+    const LoadedModel& loaded = *handle->loaded;
+    const Model& model = loaded.model;
+    const auto& layers = model.placement().layers;
+    *info = {};
+    info->architecture = model.config().architecture.c_str();
+    info->devices = loaded.device_names.c_str();
+    info->n_vocab = model.n_vocab();
+    info->n_layer = model.config().n_layer();
+    info->n_embd = model.config().n_embd;
+    info->n_ctx_train = model.config().n_ctx_train;
+    info->n_gpu_layers =
+        int32_t(layers.size() - std::count(layers.begin(), layers.end(), &cpu_device()));
+    info->n_cpu_moe = info->n_gpu_layers > 0 ? model.placement().n_cpu_moe : 0;
+    info->has_tokenizer = loaded.tokenizer.has_value();
+    info->bos_token = loaded.tokenizer ? loaded.tokenizer->bos() : -1;
+    info->eos_token = loaded.tokenizer ? loaded.tokenizer->eos() : -1;
+    info->add_bos = loaded.tokenizer && loaded.tokenizer->adds_bos();
+    for (const auto& [name, tensor] : loaded.file.tensors()) {
+        info->n_params += tensor.size / ggml_type_size(tensor.type) * ggml_blck_size(tensor.type);
+        info->weight_bytes += tensor.size;
+    }
+    info->weight_bytes_per_token = model.weight_bytes_per_token();
+    info->state_bytes = model.state_bytes();
+}
+
+const char* qn_model_metadata(const qn_model* model, const char* key) {
+    const auto& metadata = model->loaded->metadata;
+    const auto found = metadata.find(key);
+    return found == metadata.end() ? nullptr : found->second.c_str();
+}
+
+qn_status qn_model_fingerprint(const qn_model* model, uint64_t* fingerprint) {
+    return guarded([&] { *fingerprint = model->loaded->model.fingerprint(); });
+}
+
+qn_status qn_tokenize(const qn_model* model, const char* text, size_t length, bool parse_special,
+                      int32_t* tokens, size_t capacity, size_t* n_tokens) {
+    return guarded([&] {
+        const std::vector<int32_t> found =
+            tokenizer_of(model).tokenize({text, length}, parse_special);
+        *n_tokens = found.size();
+        if (found.size() <= capacity) std::copy(found.begin(), found.end(), tokens);
+    });
+}
+
+qn_status qn_token_describe(const qn_model* model, int32_t token, qn_token_info* info) {
+    return guarded([&] {
+        model->loaded->model.check_token(token);
+        *info = tokenizer_of(model).describe(token);
+    });
+}

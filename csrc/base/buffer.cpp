@@ -1,0 +1,78 @@
+#include "base/buffer.h"
+
+namespace qn {
+namespace {
+
+size_t padded_size(ggml_backend_buffer_type_t type, Tensor tensor) {
+    return round_up(ggml_backend_buft_get_alloc_size(type, tensor),
+                    ggml_backend_buft_get_alignment(type));
+}
+
+}  // namespace
+
+ggml_context_ptr make_context(size_t n_tensors, size_t graph_nodes) {
+    const size_t bytes =
+        n_tensors * ggml_tensor_overhead() + ggml_graph_overhead_custom(graph_nodes + 1, false);
+    return ggml_context_ptr(ggml_init({bytes, nullptr, /*no_alloc=*/true}));
+}
+
+Error out_of_memory(const Device& device, const std::string& purpose, uint64_t needed_bytes) {
+    return Error(QN_DEVICE_ERROR, device.name, " has too little memory for ", purpose, ": ",
+                 human_bytes(needed_bytes), " needed, ", human_bytes(device.free_bytes()),
+                 " free. ",
+                 device.is_cpu() ? "Use" : "Keep experts in RAM with n_cpu_moe (-ncmoe), or use",
+                 " a smaller context or micro-batch.");
+}
+
+ggml_backend_buffer_type_t staging_type(const Device& device) {
+    const auto pinned = ggml_backend_dev_host_buffer_type(device.handle);
+    return pinned ? pinned : ggml_backend_cpu_buffer_type();
+}
+
+void read_rows(const ggml_tensor* x, float* data, size_t count) {
+    require(count == size_t(ggml_nelements(x)), "There are ", ggml_nelements(x),
+            " values to read, not ", count, '.');
+    if (ggml_is_contiguous(x)) return ggml_backend_tensor_get(x, data, 0, ggml_nbytes(x));
+    const size_t row_bytes = x->ne[0] * sizeof(float);
+    ggml_backend_tensor_get_2d(x, data, 0, row_bytes, x->ne[1], x->nb[1], row_bytes);
+}
+
+Buffer::Buffer(const Device& device, ggml_backend_buffer_type_t type, size_t bytes,
+               const std::string& purpose)
+    : buffer_(ggml_backend_buft_alloc_buffer(type, bytes)) {
+    if (!buffer_) throw out_of_memory(device, purpose, bytes);
+}
+
+Buffer Buffer::zeroed(const Device& device, size_t bytes, const std::string& purpose) {
+    if (!device.is_cpu()) {
+        Buffer buffer(device, device.buffer_type(), bytes, purpose);
+        ggml_backend_buffer_clear(buffer.get(), 0);
+        return buffer;
+    }
+    constexpr size_t kCacheLine = 64;
+    Buffer buffer;
+    size_t space = bytes + kCacheLine;
+    void* memory = std::calloc(space, 1);
+    if (!memory) throw out_of_memory(device, purpose, bytes);
+    buffer.zero_pages_.reset(memory);
+    std::align(kCacheLine, bytes, memory, space);
+    buffer.buffer_.reset(ggml_backend_cpu_buffer_from_ptr(memory, bytes));
+    return buffer;
+}
+
+size_t Buffer::size_for(ggml_backend_buffer_type_t type, const std::vector<Tensor>& tensors) {
+    size_t bytes = 0;
+    for (Tensor tensor : tensors) bytes += padded_size(type, tensor);
+    return bytes;
+}
+
+void Buffer::place(const std::vector<Tensor>& tensors, size_t offset) const {
+    for (Tensor tensor : tensors) {
+        if (ggml_backend_tensor_alloc(get(), tensor, base() + offset) != GGML_STATUS_SUCCESS) {
+            throw Error(QN_DEVICE_ERROR, ggml_backend_buffer_name(get()), " refused a tensor.");
+        }
+        offset += padded_size(ggml_backend_buffer_get_type(get()), tensor);
+    }
+}
+
+}  // namespace qn

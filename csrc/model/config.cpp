@@ -1,0 +1,155 @@
+#include "model/config.h"
+
+#include <algorithm>
+#include <climits>
+
+namespace qn {
+namespace {
+
+constexpr int kMaxLayers = 512;
+constexpr int kMaxExperts = 1 << 14;
+constexpr int kMaxExpertsUsed = 256;
+constexpr int kMaxConvKernel = 64;
+
+// The keys under an architecture's prefix.
+class Keys {
+public:
+    Keys(const Metadata& metadata, const std::string& architecture)
+        : file(metadata), prefix_(architecture + '.') {}
+
+    std::string operator()(const char* key) const { return prefix_ + key; }
+
+    int integer(const char* key, int least, int most, std::optional<int> fallback = {}) const {
+        return file.integer((*this)(key), least, most, fallback);
+    }
+
+    float positive(const char* key, std::optional<float> fallback = {}) const {
+        const std::optional<double> value = file.number((*this)(key));
+        if (!value && fallback) return *fallback;
+        if (!value) throw file.error("lacks the key ", (*this)(key), '.');
+        if (*value < 1e-30 || *value > 1e30) {
+            throw file.error("has ", (*this)(key), " = ", *value, ", which must be positive.");
+        }
+        return float(*value);
+    }
+
+    // Some writers list a size layer by layer, with 0 where it does not apply.
+    int largest(const char* key, int least, int most, std::optional<int> fallback = {}) const {
+        const std::vector<double> values = file.numbers((*this)(key));
+        if (values.size() <= 1) return integer(key, least, most, fallback);
+        const double value = *std::max_element(values.begin(), values.end());
+        if (!(value >= least && value <= most)) {
+            throw file.error("has ", value, " in ", (*this)(key), ", which must be from ", least,
+                             " to ", most, '.');
+        }
+        return int(value);
+    }
+
+    void require_divides(const char* key, int divisor, const char* other, int multiple) const {
+        if (multiple % divisor == 0) return;
+        throw file.error("has ", (*this)(other), " = ", multiple, ", which is no multiple of ",
+                         (*this)(key), " = ", divisor, '.');
+    }
+
+    const Metadata& file;
+
+private:
+    std::string prefix_;
+};
+
+std::vector<bool> read_layer_kinds(const Keys& keys) {
+    const int n_block = keys.integer("block_count", 1, kMaxLayers);
+    const size_t n_layer = n_block - keys.integer("nextn_predict_layers", 0, n_block - 1, 0);
+    const std::vector<double> recurrent = keys.file.numbers(keys("attention.recurrent_layers"));
+    if (!recurrent.empty() && recurrent.size() < n_layer) {
+        throw keys.file.error("has ", recurrent.size(), " entries in ",
+                              keys("attention.recurrent_layers"), " for ", n_layer, " layers.");
+    }
+    const int interval = keys.integer("full_attention_interval", 1, INT_MAX, 4);
+    std::vector<bool> is_delta(n_layer);
+    for (size_t i = 0; i < n_layer; ++i) {
+        is_delta[i] = recurrent.empty() ? (i + 1) % interval != 0 : recurrent[i] != 0;
+    }
+    return is_delta;
+}
+
+DeltaHeads read_delta_heads(const Keys& keys, bool tiled) {
+    DeltaHeads heads{};
+    heads.n_key = keys.integer("ssm.group_count", 1, kMaxHeads);
+    heads.n_value = keys.integer("ssm.time_step_rank", 1, kMaxHeads);
+    heads.key_dim = keys.integer("ssm.state_size", 1, kMaxHeadDim);
+    const int value_width = keys.integer("ssm.inner_size", 1, heads.n_value * kMaxHeadDim);
+    keys.require_divides("ssm.group_count", heads.n_key, "ssm.time_step_rank", heads.n_value);
+    keys.require_divides("ssm.time_step_rank", heads.n_value, "ssm.inner_size", value_width);
+    heads.value_dim = value_width / heads.n_value;
+    heads.tiled = tiled;
+    return heads;
+}
+
+RopeScaling read_rope_scaling(const Keys& keys, int n_ctx_train) {
+    const std::string kind = keys.file.text(keys("rope.scaling.type")).value_or("linear");
+    if (kind == "none" || keys.file.number(keys("rope.scaling.factor")).value_or(0) == 0) return {};
+    if (kind != "linear" && kind != "yarn") {
+        throw keys.file.error("scales RoPE by '", kind,
+                              "', but only linear and yarn are supported.");
+    }
+    return {keys.positive("rope.scaling.factor"), kind == "yarn",
+            keys.integer("rope.scaling.original_context_length", 1, INT_MAX, n_ctx_train),
+            keys.positive("rope.scaling.attn_factor", 1)};
+}
+
+AttentionHeads read_attention_heads(const Keys& keys, const Config& config) {
+    AttentionHeads heads{};
+    heads.n_query = keys.largest("attention.head_count", 1, kMaxHeads);
+    heads.n_kv = keys.largest("attention.head_count_kv", 1, kMaxHeads, heads.n_query);
+    keys.require_divides("attention.head_count_kv", heads.n_kv, "attention.head_count",
+                         heads.n_query);
+    heads.dim = keys.integer("attention.key_length", 2, kMaxHeadDim,
+                             std::clamp(config.n_embd / heads.n_query, 2, kMaxHeadDim));
+    keys.integer("attention.value_length", heads.dim, heads.dim, heads.dim);
+    heads.rope_dim = keys.integer("rope.dimension_count", 2, heads.dim, heads.dim);
+    if (heads.dim % 2 != 0 || heads.rope_dim % 2 != 0) {
+        throw keys.file.error("has an odd ", keys("attention.key_length"), " or ",
+                              keys("rope.dimension_count"), ", but RoPE turns pairs.");
+    }
+    // On text all of M-RoPE's sections see the same position, so they need not be read.
+    heads.rope_base = keys.positive("rope.freq_base", 10000);
+    heads.rope_scaling = read_rope_scaling(keys, config.n_ctx_train);
+    return heads;
+}
+
+}  // namespace
+
+Config read_config(const Metadata& metadata) {
+    Config config{};
+    const std::string name = metadata.text("general.architecture").value_or("");
+    if (name != "qwen3next" && name != "qwen35moe" && name != "qwen35") {
+        throw metadata.error("has the architecture '", name,
+                             "', but this engine runs qwen3next, qwen35moe and qwen35.");
+    }
+    for (const std::string& key : metadata.keys()) {
+        if (key.rfind("prism.hadamard.", 0) != 0) continue;
+        throw metadata.error("needs a Hadamard transform (", key, "), which is not supported.");
+    }
+    const Keys keys(metadata, name);
+    config.architecture = name;
+    config.n_embd = keys.integer("embedding_length", 1, kMaxWidth);
+    config.n_ctx_train = keys.integer("context_length", 1, INT_MAX);
+    config.eps = keys.positive("attention.layer_norm_rms_epsilon");
+    config.is_delta = read_layer_kinds(keys);
+    config.delta = read_delta_heads(keys, /*tiled=*/name != "qwen3next");
+    config.conv_kernel = keys.integer("ssm.conv_kernel", 2, kMaxConvKernel);
+    config.attention = read_attention_heads(keys, config);
+    if (name == "qwen35") {
+        config.dense_width = keys.largest("feed_forward_length", 0, kMaxWidth, 0);
+        return config;
+    }
+    config.n_expert = keys.integer("expert_count", 1, kMaxExperts);
+    config.n_expert_used =
+        keys.largest("expert_used_count", 1, std::min(config.n_expert, kMaxExpertsUsed));
+    config.expert_width = keys.largest("expert_feed_forward_length", 0, kMaxWidth, 0);
+    config.shared_width = keys.largest("expert_shared_feed_forward_length", 0, kMaxWidth, 0);
+    return config;
+}
+
+}  // namespace qn

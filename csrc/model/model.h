@@ -1,0 +1,46 @@
+// A loaded model. Nothing in it changes afterwards, so any number of threads may share it.
+#pragma once
+
+#include <unordered_map>
+#include <vector>
+
+#include "model/dialects.h"
+#include "model/weight_memory.h"
+
+namespace qn {
+
+class Model {
+public:
+    // `file` must outlive the model.
+    Model(const GgufFile& file, const qn_model_options& options);
+
+    const Config& config() const { return config_; }
+    const Weights& weights() const { return blueprint_.weights; }
+    const Placement& placement() const { return placement_; }
+    qn_kernels kernels() const { return kernels_; }
+    int n_vocab() const { return int(weights().embedding->ne[1]); }
+
+    // The GPUs that hold layers, in order, and last the CPU.
+    std::vector<const Device*> devices() const;
+    const Device& device_of(Tensor weight) const { return *weight_devices_.at(weight); }
+
+    void check_token(int32_t token) const;
+
+    // Writes float32 [n_embd, count].
+    void embed(const int32_t* tokens, int count, float* out, int n_threads) const;
+
+    uint64_t weight_bytes_per_token() const;
+    uint64_t state_bytes() const;
+    uint64_t fingerprint() const;
+
+private:
+    Config config_;
+    Blueprint blueprint_;
+    qn_kernels kernels_;
+    std::vector<Device> stages_;
+    Placement placement_;
+    WeightMemory memory_;
+    std::unordered_map<Tensor, const Device*> weight_devices_;
+};
+
+}  // namespace qn

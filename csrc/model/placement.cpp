@@ -1,0 +1,159 @@
+#include "model/placement.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+
+#include "base/buffer.h"
+
+namespace qn {
+namespace {
+
+// Left free when fitting: the driver's own allocations, kernels' code and ggml's pools.
+constexpr double kReserveBytes = 512e6;
+
+// Bytes in each layer, and last in the output.
+struct Sizes {
+    std::vector<double> dense, routed, state;
+    double scratch;  // on every device
+};
+
+Sizes measure(const Config& config, const std::vector<Recipe>& recipes,
+              const qn_context_options& context) {
+    const std::vector<double> zeros(config.n_layer() + 1);
+    Sizes sizes{zeros, zeros, zeros, 0};
+    double token_floats = 0;
+    for (const Recipe& recipe : recipes) {
+        if (recipe.layer == Recipe::kEmbeddingLayer) continue;
+        (recipe.routed ? sizes.routed : sizes.dense)[recipe.layer] += double(recipe.size());
+        // The first layer's products stand for the activations that are live at once.
+        if (recipe.layer != 0) continue;
+        token_floats += double(recipe.tensor->ne[1]) * (recipe.routed ? config.n_expert_used : 1);
+    }
+    sizes.scratch = token_floats * sizeof(float) * context.n_ubatch;
+
+    const auto bytes_each = [](qn_kv_type type) {
+        return double(ggml_type_size(kv_type(type))) / double(ggml_blck_size(kv_type(type)));
+    };
+    const double kv = double(context.n_ctx) * config.attention.dim * config.attention.n_kv *
+                      (bytes_each(context.type_k) + bytes_each(context.type_v));
+    const double delta = double(conv_state_bytes(config) + recurrent_state_bytes(config));
+    for (int i = 0; i < config.n_layer(); ++i) {
+        sizes.state[i] = context.n_slots * (config.is_delta[i] ? delta : kv);
+    }
+    return sizes;
+}
+
+std::vector<double> shares_of(const std::vector<Device>& stages, const qn_model_options& options,
+                              const std::map<ggml_backend_dev_t, double>& free_bytes) {
+    std::vector<double> shares(stages.size());
+    if (options.n_tensor_split <= 0) {
+        // A device that reports no memory still gets its turn.
+        for (size_t i = 0; i < stages.size(); ++i) shares[i] = free_bytes.at(stages[i].handle) + 1;
+        return shares;
+    }
+    require(size_t(options.n_tensor_split) == stages.size(), "tensor_split has ",
+            options.n_tensor_split, " shares for ", stages.size(), " devices.");
+    std::copy_n(options.tensor_split, stages.size(), shares.begin());
+    const auto valid = [](double share) { return share >= 0 && std::isfinite(share); };
+    require(std::all_of(shares.begin(), shares.end(), valid) &&
+                *std::max_element(shares.begin(), shares.end()) > 0,
+            "tensor_split needs shares that are not negative, and not all zero.");
+    return shares;
+}
+
+// What a layer puts on its own device.
+double weight_bytes(const Sizes& sizes, size_t layer, int n_cpu_moe) {
+    return sizes.dense[layer] + (int(layer) < n_cpu_moe ? 0 : sizes.routed[layer]);
+}
+
+// Cuts the layers from `first` on by bytes, not by count: those without their experts are light.
+Placement split(const Sizes& sizes, const std::vector<Device>& stages,
+                const std::vector<double>& shares, size_t first, int n_cpu_moe) {
+    Placement placement{{sizes.dense.size(), &cpu_device()}, n_cpu_moe};
+    const auto bytes = [&](size_t i) { return weight_bytes(sizes, i, n_cpu_moe) + sizes.state[i]; };
+    double total = 0;
+    for (size_t i = first; i < sizes.dense.size(); ++i) total += bytes(i);
+    const double bytes_per_share = total / std::accumulate(shares.begin(), shares.end(), 0.0);
+
+    size_t stage = 0;
+    double placed = 0, boundary = shares[0] * bytes_per_share;
+    for (size_t i = first; i < sizes.dense.size(); placed += bytes(i++)) {
+        while (stage + 1 < stages.size() && placed + bytes(i) / 2 > boundary) {
+            boundary += shares[++stage] * bytes_per_share;
+        }
+        if (!stages[stage].is_cpu()) placement.layers[i] = &stages[stage];
+    }
+    return placement;
+}
+
+struct Shortage {
+    const Device* device = nullptr;
+    double needed_bytes = 0;
+};
+
+Shortage find_shortage(const Placement& placement, const Sizes& sizes, bool with_context,
+                       const std::map<ggml_backend_dev_t, double>& free_bytes) {
+    std::map<ggml_backend_dev_t, Shortage> needs;
+    std::map<ggml_backend_dev_t, double> streamed;  // long prompts bring in one layer's experts
+    for (size_t i = 0; i < placement.layers.size(); ++i) {
+        const Device* device = placement.layers[i];
+        if (device->is_cpu()) continue;
+        Shortage& need = needs[device->handle];
+        need.device = device;
+        need.needed_bytes +=
+            weight_bytes(sizes, i, placement.n_cpu_moe) + (with_context ? sizes.state[i] : 0);
+        double& largest = streamed[device->handle];
+        if (int(i) < placement.n_cpu_moe) largest = std::max(largest, sizes.routed[i]);
+    }
+    for (auto& [handle, need] : needs) {
+        if (with_context) need.needed_bytes += sizes.scratch + streamed[handle] + kReserveBytes;
+        if (free_bytes.at(handle) > 0 && need.needed_bytes > free_bytes.at(handle)) return need;
+    }
+    return {};
+}
+
+}  // namespace
+
+const Device& Placement::device_of(const Recipe& recipe) const {
+    const bool in_ram =
+        recipe.layer == Recipe::kEmbeddingLayer || (recipe.routed && recipe.layer < n_cpu_moe);
+    return in_ram ? cpu_device() : *layers[recipe.layer];
+}
+
+Placement place(const Config& config, const std::vector<Recipe>& recipes,
+                const std::vector<Device>& stages, const qn_model_options& options) {
+    std::map<ggml_backend_dev_t, double> free_bytes;
+    for (const Device& stage : stages) free_bytes[stage.handle] = double(stage.free_bytes());
+    const Sizes sizes = measure(config, recipes, options.context);
+    const std::vector<double> shares = shares_of(stages, options, free_bytes);
+
+    // As in llama.cpp, the output counts as a layer.
+    const int n_layer = config.n_layer(), n_moe = config.n_expert > 0 ? n_layer : 0;
+    int first = options.n_gpu_layers < 0 ? 0 : std::max(0, n_layer + 1 - options.n_gpu_layers);
+    int n_cpu_moe = std::clamp(options.n_cpu_moe, 0, n_moe);
+    const bool fit = options.n_cpu_moe < 0;
+    for (;;) {
+        Placement placement = split(sizes, stages, shares, first, n_cpu_moe);
+        const Shortage shortage = find_shortage(placement, sizes, fit, free_bytes);
+        if (!shortage.device) return placement;
+        if (fit && n_cpu_moe < n_moe) {
+            ++n_cpu_moe;
+        } else if (fit && options.n_gpu_layers < 0 && first < n_layer) {
+            ++first;  // the experts were not enough, so whole layers follow them
+        } else {
+            throw out_of_memory(*shortage.device, "the model", uint64_t(shortage.needed_bytes));
+        }
+    }
+}
+
+size_t conv_state_bytes(const Config& config) {
+    return sizeof(float) * config.delta.channels() * (config.conv_kernel - 1);
+}
+
+size_t recurrent_state_bytes(const Config& config) {
+    return sizeof(float) * config.delta.key_dim * config.delta.value_width();
+}
+
+}  // namespace qn

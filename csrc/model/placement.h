@@ -1,0 +1,31 @@
+// Which device holds which layer.
+#pragma once
+
+#include <vector>
+
+#include "base/device.h"
+#include "model/config.h"
+#include "model/recipe.h"
+
+namespace qn {
+
+struct Placement {
+    std::vector<const Device*> layers;  // and last, the output's
+    int n_cpu_moe = 0;                  // the first this many layers' routed experts stay in RAM
+
+    const Device& device_of(const Recipe& recipe) const;
+};
+
+// Splits the layers over `stages` in order. Throws if the weights do not fit.
+Placement place(const Config& config, const std::vector<Recipe>& recipes,
+                const std::vector<Device>& stages, const qn_model_options& options);
+
+// The sizes of one sequence's state in one layer.
+size_t conv_state_bytes(const Config& config);
+size_t recurrent_state_bytes(const Config& config);
+
+inline ggml_type kv_type(qn_kv_type type) {
+    return type == QN_KV_Q8_0 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
+}
+
+}  // namespace qn

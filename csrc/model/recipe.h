@@ -1,0 +1,39 @@
+// How one weight is made from the file's tensors.
+#pragma once
+
+#include <vector>
+
+#include "base/tensor.h"
+#include "model/gguf_file.h"
+
+namespace qn {
+
+// Adjacent rows of a file's matrix, or of each of its experts' matrices.
+struct Rows {
+    const FileTensor* from;
+    int64_t first, count;
+};
+
+struct Recipe {
+    Tensor tensor;           // has the rows' type, or float32
+    std::vector<Rows> rows;  // in order; they make up one of the tensor's matrices
+    int layer;               // the layer count for the output; kEmbeddingLayer
+    bool routed;             // a routed expert's
+
+    static constexpr int kEmbeddingLayer = -1;
+
+    // Where the weight lies in the mapping, if it is usable as it lies. Its matrices are
+    // mapped_matrix_stride() apart.
+    const char* mapped() const;
+    size_t mapped_matrix_stride() const { return rows[0].from->row_bytes() * rows[0].from->ne[1]; }
+
+    size_t size() const { return ggml_row_size(tensor->type, ggml_nelements(tensor)); }
+
+    // Writes rows of the weight back to back, counting through all its matrices.
+    void gather(int64_t first_row, int64_t n_rows, char* out) const;
+};
+
+// Any weight type to float32.
+void dequantize(ggml_type type, const void* in, float* out, int64_t count);
+
+}  // namespace qn

@@ -1,0 +1,29 @@
+// Gives the weights their memory: the file's mapping where a device can read that, else a copy.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "base/buffer.h"
+#include "model/placement.h"
+
+namespace qn {
+
+class WeightMemory {
+public:
+    using Progress = std::function<void(uint64_t done_bytes, uint64_t total_bytes)>;
+
+    WeightMemory(const std::vector<Recipe>& recipes, const Placement& placement, int n_threads,
+                 const Progress& progress);
+
+private:
+    using Group = std::vector<const Recipe*>;
+
+    void map(const Device& device, const Group& group);
+    void allocate(const Device& device, const Group& group);
+
+    std::vector<ggml_backend_buffer_ptr> mappings_;
+    std::vector<Buffer> copies_;
+};
+
+}  // namespace qn

@@ -1,0 +1,221 @@
+#include "ops/ops.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+namespace qn {
+namespace {
+
+bool taken(Tensor result) { return result; }
+bool taken(const Routing& result) { return result.logits; }
+bool taken(const std::vector<Tensor>& results) { return !results.empty(); }
+
+double bytes_of(Tensor t) { return double(ggml_row_size(t->type, ggml_nelements(t))); }
+
+// Uploading a layer's experts takes the same time for any number of tokens, and the CPU's time
+// grows with them. They break even near one row an expert for each thread.
+bool is_worth_uploading(const ExpertWeights& w, int64_t n_tokens, int n_threads) {
+    if (const char* least = std::getenv("QWEN3NEXT_UPLOAD_TOKENS"))
+        return n_tokens >= std::atoll(least);
+    return n_tokens > 1 && n_tokens * w.n_used >= w.routed.up->ne[2] * std::max(4, n_threads);
+}
+
+}  // namespace
+
+Tensor keep(Tensor x) {
+    ggml_set_output(x);
+    if (x->view_src) ggml_set_output(x->view_src);
+    return x;
+}
+
+// ---- Choosing a tier and a device ----
+
+Tier* Ops::tuned(const Device& device) const {
+    const auto found = tiers_.tuned.find(&device);
+    return found == tiers_.tuned.end() ? nullptr : found->second;
+}
+
+template <class Result, class Op>
+Result Ops::try_tuned(const char* name, const Device& device, Lowering<Result, Op> lowering,
+                      const Op& op) {
+    Tier* tier = tuned(device);
+    if (!tier) return {};
+    tier->activate();
+    builder_.begin({name, tier->name(), &device});
+    return (tier->*lowering)(builder_, op);
+}
+
+template <class Result, class Op>
+Result Ops::portable(const char* name, const Device& device, Lowering<Result, Op> lowering,
+                     const Op& op) {
+    builder_.begin({name, tiers_.portable->name(), &device});
+    return (tiers_.portable->*lowering)(builder_, op);
+}
+
+template <class Result, class Op>
+Result Ops::lower(const char* name, const Device& device, Lowering<Result, Op> lowering,
+                  const Op& op) {
+    const Result result = try_tuned(name, device, lowering, op);
+    return taken(result) ? result : portable(name, device, lowering, op);
+}
+
+Tensor Ops::fetch(const Device& device, Tensor x) {
+    if (&builder_.device_of(x) == &device) return x;
+    // Not every pair of GPUs can reach each other, but each can reach RAM.
+    if (!device.is_cpu()) x = fetch(cpu_device(), x);
+    builder_.begin({"transfer", "copy", &device});
+    return builder_.once(join("copy of ", x), [&] {
+        count("transfer", {bytes_of(x), 0});
+        return builder_.transfer(x);
+    });
+}
+
+// ---- The ops ----
+
+std::vector<Tensor> Ops::project(const char* name, NormProject op) {
+    const Device& device = tiers_.device_of(op.norm.weight);
+    op.x = fetch(device, op.x);
+    for (Tensor weights : op.weights) count_product(name, weights, op.x->ne[1]);
+    return lower(name, device, &Tier::norm_project, op);
+}
+
+Tensor Ops::logits(Tensor x, const Norm& norm, Tensor weights) {
+    return project("output", {x, norm, {weights}})[0];
+}
+
+Tensor Ops::project_add(Tensor x, Tensor weights, Tensor residual) {
+    const Device& device = builder_.device_of(x);
+    count_product("project_add", weights, x->ne[1]);
+    return lower("project_add", device, &Tier::project_add, {x, weights, fetch(device, residual)});
+}
+
+Tensor Ops::swiglu(Tensor gate, Tensor up, Tensor scale) {
+    count("swiglu", {3 * bytes_of(gate), 0});
+    return lower("swiglu", builder_.device_of(gate), &Tier::swiglu, {gate, up, scale});
+}
+
+// Decay, S^T k, the update and S^T q take 7 operations for each element of the state.
+Tensor Ops::delta_rule(const Device& device, const DeltaRule& op) {
+    count("delta_rule", {2 * (bytes_of(op.state) + bytes_of(op.q) + bytes_of(op.v)),
+                         7.0 * op.heads.key_dim * double(ggml_nelements(op.v))});
+    return lower("delta_rule", device, &Tier::delta_rule, op);
+}
+
+Tensor Ops::delta_net(Tensor qkv, Tensor z, Tensor gates, const DeltaWeights& w,
+                      const DeltaState& state) {
+    count("delta_net", {2 * (bytes_of(state.recurrent) + bytes_of(state.conv) + bytes_of(z)) +
+                            bytes_of(qkv) + bytes_of(w.conv),
+                        7.0 * w.heads.key_dim * double(ggml_nelements(z))});
+    return lower("delta_net", builder_.device_of(qkv), &Tier::delta_net, {qkv, z, gates, w, state});
+}
+
+Tensor Ops::qk_norm_rope(Tensor q_gate, Tensor k, Tensor v, const AttentionWeights& w,
+                         const KvCache& cache) {
+    count("qk_norm_rope", {bytes_of(q_gate) + 3 * bytes_of(k), 0});
+    const Device& device = builder_.device_of(q_gate);
+    const QkNormRope op{q_gate, k, v, w, cache};
+    return w.heads.rope_scaling.active() ? portable("qk_norm_rope", device, &Tier::qk_norm_rope, op)
+                                         : lower("qk_norm_rope", device, &Tier::qk_norm_rope, op);
+}
+
+// Its work depends on the positions, so it is counted for one row of the cache.
+Tensor Ops::attention(Tensor q, Tensor q_gate, const AttentionHeads& heads, const KvCache& cache) {
+    count("attention", {double(cache.k->nb[1] + cache.v->nb[1]), 4.0 * double(q->ne[0])});
+    return lower("attention", builder_.device_of(q), &Tier::attention, {q, q_gate, heads, cache});
+}
+
+Routing Ops::route(Tensor x, const ExpertWeights& w) {
+    for (Tensor weights : {w.router, w.shared_gate}) count_product("route", weights, x->ne[1]);
+    return lower("route", builder_.device_of(x), &Tier::route,
+                 {x, w.norm, w.router, w.shared_gate});
+}
+
+Tensor Ops::experts(Tensor x, const Routing& routing, const ExpertWeights& w) {
+    const Device& here = builder_.device_of(x);
+    const int64_t n_tokens = x->ne[1];
+    Experts op{x, w.norm, routing, w.n_used, w.routed, w.shared, x};
+    count_mlp(w.routed, n_tokens * w.n_used);
+
+    if (&tiers_.device_of(w.routed.up) != &here) {
+        if (here.kind == DeviceKind::rpc ||
+            !is_worth_uploading(w, n_tokens, builder_.n_threads())) {
+            // Only what is too large for the GPU runs on the CPU.
+            const Device& cpu = cpu_device();
+            op.shared.reset();
+            op.residual = fetch(cpu, shared_expert(x, routing, w));
+            op.x = fetch(cpu, x);
+            op.norm = w.routed_norm;
+            op.routing = {fetch(cpu, routing.logits), nullptr};
+            return lower("experts_up", cpu, &Tier::experts, op);
+        }
+        // Without a tuned tier ggml's scheduler runs the step, and it copies weights by itself.
+        if (tuned(here)) op.routed = upload(here, w.routed);
+    }
+
+    Tensor y = try_tuned("experts_up", here, &Tier::experts, op);
+    if (!y && tuned(here)) {
+        op.shared.reset();
+        op.residual = shared_expert(x, routing, w);
+        return lower("experts_up", here, &Tier::experts, op);
+    }
+    count_mlp(w.shared, n_tokens);
+    return y ? y : portable("experts_up", here, &Tier::experts, op);
+}
+
+Tensor Ops::shared_expert(Tensor x, const Routing& routing, const ExpertWeights& w) {
+    const auto [gate, up] = norm_project(x, w.norm, {w.shared.gate, w.shared.up});
+    return project_add(swiglu(gate, up, routing.shared_logit), w.shared.down, x);
+}
+
+// All layers share the room: the link is so much slower than the products that a second set, filled
+// while the first is in use, would gain a few percent and cost a layer's worth of the GPU's memory.
+Mlp Ops::upload(const Device& device, const Mlp& experts) {
+    builder_.begin({"upload", "copy", &device});
+    const auto send = [&](const char* role, Tensor weights) {
+        Tensor room = builder_.once(role, [&] { return builder_.scratch(GGML_TYPE_F32, {1}); });
+        const size_t bytes = size_t(bytes_of(weights)) + kUploadTailBytes;
+        room->ne[0] = std::max(room->ne[0], int64_t(ceil_div(bytes, sizeof(float))));
+        std::fill(room->nb + 1, room->nb + GGML_MAX_DIMS, room->ne[0] * sizeof(float));
+        count("upload", {bytes_of(weights), 0});
+        return builder_.upload(weights, room);
+    };
+    return {send("gate", experts.gate), send("up", experts.up), send("down", experts.down)};
+}
+
+Tensor Ops::candidates(Tensor logits, int count) {
+    return try_tuned("candidates", builder_.device_of(logits), &Tier::candidates, {logits, count});
+}
+
+Tensor Ops::last_token(Tensor x) {
+    if (x->ne[1] == 1) return x;
+    return builder_.emit(
+        ggml_view_2d(builder_.ctx(), x, x->ne[0], 1, x->nb[1], (x->ne[1] - 1) * x->nb[1]));
+}
+
+// ---- Notes ----
+
+void Ops::trace(std::initializer_list<std::pair<const char*, Tensor>> results) {
+    if (!notes_.tracing) return;
+    for (const auto& [name, x] : results) notes_.traced[trace_prefix_ + name] = keep(x);
+}
+
+void Ops::count(const char* name, Work work) {
+    notes_.work[name].bytes += work.bytes;
+    notes_.work[name].flops += work.flops;
+}
+
+// Of several experts' matrices it counts as many as even routing would read.
+void Ops::count_product(const char* name, Tensor weights, int64_t n_rows) {
+    const double share_read = 1 - std::pow(1 - 1 / double(weights->ne[2]), double(n_rows));
+    count(name,
+          {bytes_of(weights) * share_read, 2.0 * double(weights->ne[0] * weights->ne[1] * n_rows)});
+}
+
+void Ops::count_mlp(const Mlp& mlp, int64_t n_rows) {
+    count_product("experts_up", mlp.gate, n_rows);
+    count_product("experts_up", mlp.up, n_rows);
+    count_product("experts_down", mlp.down, n_rows);
+}
+
+}  // namespace qn

@@ -1,0 +1,75 @@
+#include <cmath>
+
+#include "ops/portable/nodes.h"
+#include "ops/portable/tier.h"
+
+namespace qn::portable {
+namespace {
+
+struct Choice {
+    Tensor experts;  // int32 [n_used, tokens]
+    Tensor weights;  // [1, n_used, tokens]
+};
+
+// CUDA, Vulkan and Metal run exactly this chain as one kernel. The clamp is part of the pattern and
+// never bites: the chosen hold at least n_used / n_expert of the probability.
+Choice choose(Builder& b, Tensor logits, int n_used) {
+    ggml_context* ctx = b.ctx();
+    const int64_t n_expert = logits->ne[0], n_tokens = logits->ne[1];
+    Tensor all = ggml_soft_max(ctx, dense(b, logits));
+    Tensor experts = ggml_argsort_top_k(ctx, all, n_used);
+    Tensor chosen = ggml_get_rows(ctx, reshape(b, all, {1, n_expert, n_tokens}), experts);
+    chosen = reshape(b, chosen, {n_used, n_tokens});
+    Tensor total = ggml_clamp(ctx, ggml_sum_rows(ctx, chosen), 0x1p-14f, INFINITY);
+    return {experts, b.emit(reshape(b, ggml_div(ctx, chosen, total), {1, n_used, n_tokens}))};
+}
+
+// [n_embd, n_used, tokens] to [n_embd, tokens]. With the views first, the additions are adjacent,
+// and fuse.
+Tensor sum_over_experts(Builder& b, Tensor terms) {
+    const int64_t n_embd = terms->ne[0], n_used = terms->ne[1], n_tokens = terms->ne[2];
+    std::vector<Tensor> views;
+    for (int64_t i = 0; i < n_used; ++i) {
+        views.push_back(
+            b.emit(ggml_view_2d(b.ctx(), terms, n_embd, n_tokens, terms->nb[2], i * terms->nb[1])));
+    }
+    Tensor sum = views[0];
+    for (int64_t i = 1; i < n_used; ++i) sum = ggml_add(b.ctx(), sum, views[i]);
+    return b.emit(sum);
+}
+
+}  // namespace
+
+Routing PortableTier::route(Builder& b, const Route& op) {
+    Tensor h = shared_norm(b, op.x, op.norm);
+    Tensor shared_logit = b.emit(product(b, op.shared_gate, h));
+    return {b.emit(product(b, op.router, h)), shared_logit};
+}
+
+Tensor PortableTier::experts(Builder& b, const Experts& op) {
+    ggml_context* ctx = b.ctx();
+    const Choice choice = choose(b, op.routing.logits, op.n_used);
+    Tensor h = shared_norm(b, op.x, op.norm);
+    Tensor input = b.emit(reshape(b, h, {h->ne[0], 1, h->ne[1]}));
+    Tensor hidden =
+        b.emit(ggml_swiglu_split(ctx, ggml_mul_mat_id(ctx, op.routed.gate, input, choice.experts),
+                                 ggml_mul_mat_id(ctx, op.routed.up, input, choice.experts)));
+    Tensor shared = nullptr;
+    if (op.shared) {
+        shared = b.emit(ggml_swiglu_split(ctx, ggml_mul_mat(ctx, op.shared->gate, h),
+                                          ggml_mul_mat(ctx, op.shared->up, h)));
+    }
+
+    b.phase("experts_down");
+    Tensor residual = op.residual;
+    if (op.shared) {
+        // Gating before the product lets the product fuse with the residual's addition.
+        shared = ggml_mul(ctx, shared, ggml_sigmoid(ctx, dense(b, op.routing.shared_logit)));
+        residual = project_add(b, {shared, op.shared->down, residual});
+    }
+    Tensor outputs = ggml_mul_mat_id(ctx, op.routed.down, hidden, choice.experts);
+    Tensor routed = sum_over_experts(b, b.emit(ggml_mul(ctx, outputs, choice.weights)));
+    return b.emit(ggml_add(ctx, dense(b, routed), residual));
+}
+
+}  // namespace qn::portable

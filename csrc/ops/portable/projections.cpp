@@ -1,0 +1,57 @@
+#include "ops/portable/nodes.h"
+#include "ops/portable/tier.h"
+
+namespace qn::portable {
+namespace {
+
+bool follows(Tensor next, Tensor previous) {
+    return next->type == previous->type && next->buffer == previous->buffer &&
+           next->data == row<char>(previous, previous->ne[1]);
+}
+
+// `first` and the matrices that lie right behind it, as one of `n_rows`.
+Tensor extend(Builder& b, Tensor first, int64_t n_rows) {
+    Tensor merged = ggml_new_tensor_2d(b.ctx(), first->type, first->ne[0], n_rows);
+    merged->buffer = first->buffer;
+    merged->data = first->data;
+    merged->extra = first->extra;
+    return merged;
+}
+
+}  // namespace
+
+// A lone token's products are bound by their launches, so neighbours of one type become one
+// product. With more tokens its slices would have strides, and cost copies later.
+std::vector<Tensor> PortableTier::norm_project(Builder& b, const NormProject& op) {
+    Tensor h = shared_norm(b, op.x, op.norm);
+    const std::vector<Tensor>& w = op.weights;
+    std::vector<Tensor> results;
+    for (size_t first = 0, last; first < w.size(); first = last) {
+        int64_t n_rows = w[first]->ne[1];
+        for (last = first + 1; h->ne[1] == 1 && last < w.size() && follows(w[last], w[last - 1]);
+             ++last) {
+            n_rows += w[last]->ne[1];
+        }
+        if (last == first + 1) {
+            results.push_back(b.emit(ggml_mul_mat(b.ctx(), w[first], h)));
+            continue;
+        }
+        Tensor all = ggml_mul_mat(b.ctx(), extend(b, w[first], n_rows), h);
+        for (int64_t at = 0; at < n_rows; at += results.back()->ne[0]) {
+            results.push_back(b.slice(all, at, w[results.size()]->ne[1]));
+        }
+    }
+    return results;
+}
+
+Tensor PortableTier::project_add(Builder& b, const ProjectAdd& op) {
+    return b.emit(ggml_add(b.ctx(), ggml_mul_mat(b.ctx(), op.weights, op.x), op.residual));
+}
+
+Tensor PortableTier::swiglu(Builder& b, const Swiglu& op) {
+    Tensor y = ggml_swiglu_split(b.ctx(), op.gate, op.up);
+    if (op.scale) y = ggml_mul(b.ctx(), y, ggml_sigmoid(b.ctx(), dense(b, op.scale)));
+    return b.emit(y);
+}
+
+}  // namespace qn::portable

@@ -8,6 +8,7 @@ import math
 import re
 import sqlite3
 import sys
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,6 +30,7 @@ _SPEED = re.compile(r"(\d[\d.,]*)(?:[^\d.,]+(\d[\d.,]*))?")  # "±" survives few
 _SQL_VALUE = re.compile(r"\s*(?:'((?:[^']|'')*)'|([^\s,']+))\s*(?:,|$)")
 _FIELD_OF = {heading: name for name, heading in HEADINGS.items()}
 _WORDS = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0, "auto": -1}
+_SUMMARIES = ("total", "sum", "average")  # rows that people add in a spreadsheet
 _UNITS = {"mib": 2**20, "gib": 2**30, "m": 1e6, "b": 1e9}
 
 # llama-bench's Markdown has a column for these only where they differ from the default.
@@ -177,7 +179,7 @@ def _csv_records(text: str, name: str) -> Records:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             except csv.Error as error:
                 raise ResultFileError(f"{name}, line {number}: {error}") from None
-            if len(cells) == 1:  # a title
+            if len(cells) == 1 or cells[0].strip().lower() in _SUMMARIES:
                 continue
             if len(cells) < len(header) or any(cells[len(header) :]):
                 raise ResultFileError(
@@ -272,7 +274,9 @@ def _from_table_cells(cells: Row) -> Row:
 
 def _typed(name: str, value: object) -> object:
     kind = FIELDS[name]
-    return str(value).strip() if kind is str else kind(_number(name, value))
+    if kind is not str:
+        return kind(_number(name, value))
+    return printable(unicodedata.normalize("NFKC", _ANSI.sub("", str(value)))).strip()
 
 
 def _number(name: str, value: object) -> float:

@@ -1,0 +1,114 @@
+import pytest
+
+from qwen3next_ggml.bench import plot
+from qwen3next_ggml.bench.comparison import Series
+from qwen3next_ggml.bench.readers import read_results
+from qwen3next_ggml.cli import main
+
+from .results import LLAMA_BENCH, table_rows, write_jsonl
+from .results import llama_bench_row as row
+
+RATIO = "speed-up (95% interval)"
+
+
+@pytest.fixture
+def compare(tmp_path, capsys):
+    def run(base, new, *flags):
+        files = write_jsonl(tmp_path / "a", *base), write_jsonl(tmp_path / "b", *new)
+        status = main(["compare", *files, *flags])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("form", ["md", "csv", "json", "jsonl", "sql"])
+def test_every_format_matches_markdown(capsys, form):
+    files = [str(LLAMA_BENCH / f"results.{name}") for name in ("md", form)]
+    assert main(["compare", *files]) == 0
+    out = capsys.readouterr().out
+    assert len(table_rows(out)) == 8
+    assert "Unmatched" not in out
+    if form == "md":
+        assert all(cells[RATIO].endswith("within noise") for cells in table_rows(out))
+
+
+def test_rows_match_by_settings_not_by_order(compare):
+    base = [row(n_threads=1), row(n_threads=2, avg_ts=150), row(n_threads=8)]
+    new = [row(n_threads=2, avg_ts=450), row(n_threads=1, avg_ts=200), row(n_prompt=99)]
+    status, out, _ = compare(base, new)
+    assert status == 0
+    assert [(r["threads"], r[RATIO][:5]) for r in table_rows(out)] == [
+        ("2", "3.00x"),
+        ("1", "2.00x"),
+    ]
+    unmatched = table_rows(out.split("Unmatched rows")[1])
+    assert [(r["only in"], r["threads"], r["test"]) for r in unmatched] == [
+        ("a", "8", "pp16"),
+        ("b", "1", "pp99"),
+    ]
+
+
+def test_old_spellings_match_new_ones(compare):
+    old = row(
+        backends="CUDA", n_gpu_layers=99, flash_attn=True, model_type="qwen3next 80B.A3B BF16"
+    )
+    for name in ("n_depth", "n_cpu_moe", "load_mode", "n_ubatch"):
+        del old[name]
+    status, out, _ = compare([old], [row(backends="CUDA", model_filename="C:\\other.gguf")])
+    assert (status, len(table_rows(out))) == (0, 1)
+
+
+def test_each_of_our_tiers_meets_each_setting_that_only_llama_cpp_has(compare):
+    theirs = [row(repack=False), row(repack=True)]
+    ours = [
+        row(engine="qwen3next-ggml", kernels=name, repack=False) for name in ("auto", "chunked")
+    ]
+    pairs = [(r["kernels"], r["rpk"]) for r in table_rows(compare(theirs, ours)[1])]
+    assert pairs == [("auto", "0"), ("auto", "1"), ("chunked", "0"), ("chunked", "1")]
+
+
+def test_without_a_match_it_says_what_to_ignore(compare):
+    base, new = [row()], [row(n_ubatch=128, avg_ts=50)]
+    status, _, err = compare(base, new, "--fail-below", "0.95")
+    assert status == 2
+    assert "--ignore n_ubatch" in err
+    status, out, _ = compare(base, new, "--ignore", "ub")
+    assert (status, table_rows(out)[0]["n_ubatch"]) == (0, "512 / 128")
+
+
+@pytest.mark.parametrize(
+    ("mean", "deviation", "expected"), [(90, 1, 1), (96, 0.1, 0), (90, 20, 0), (120, 1, 0)]
+)
+def test_fail_below(compare, mean, deviation, expected):
+    new = [row(avg_ts=mean, stddev_ts=deviation)]
+    status, _, err = compare([row()], new, "--fail-below", "0.95")
+    assert status == expected
+    assert ("regression" in err) == bool(expected)
+
+
+def test_noise_between_runs_widens_the_interval(compare):
+    base, new = ([row(avg_ts=mean) for mean in means] for means in ([90, 110, 100], [95, 85, 99]))
+    (cells,) = table_rows(compare(base, new)[1])
+    assert cells[RATIO].startswith("0.930x")
+    assert cells[RATIO].endswith("within noise")
+
+
+def test_one_file_with_two_builds(tmp_path, capsys):
+    rows = row(build_commit="aaaaaaa"), row(build_commit="bbbbbbb", avg_ts=50)
+    assert main(["compare", write_jsonl(tmp_path / "both", *rows), "--fail-below", "0.95"]) == 1
+    assert table_rows(capsys.readouterr().out)[0]["llama.cpp bbbbbbb t/s"] == "50.00 ± 1.00"
+    assert main(["compare", write_jsonl(tmp_path / "one", row())]) == 2
+
+
+def test_plot_has_a_panel_for_each_sweep(tmp_path, compare):
+    rows = [row(n_prompt=n) for n in (128, 512, 2048)]
+    rows += [row(n_prompt=0, n_gen=128, n_depth=depth) for depth in (0, 1024, 32768)]
+    rows += [row(n_prompt=8, n_gen=8, model_type="$not^^math$")]
+    assert compare(rows, rows, "--plot", str(tmp_path / "out.png"))[0] == 0
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    panels = plot.panels([Series.of("a", read_results(tmp_path / "a"))])
+    assert {panel.title: len(panel.tests) for panel in panels} == {
+        "Prompt processing": 3,
+        "Generation (tg128)": 3,
+        "Both (pp8+tg8)": 1,
+    }

@@ -11,6 +11,7 @@
 """
 
 import argparse
+import itertools
 import json
 import re
 import sys
@@ -21,7 +22,8 @@ from qwen3next_ggml.bench import delta_rule, plot
 from qwen3next_ggml.bench.comparison import split_series
 from qwen3next_ggml.bench.fields import HEADINGS, OURS, Row, size_text
 from qwen3next_ggml.bench.profile import profile_markdown
-from qwen3next_ggml.bench.readers import json_records, speed_of
+from qwen3next_ggml.bench.readers import itertools
+import json_records, speed_of
 from qwen3next_ggml.bench.tables import peer_cells, setting_text, test_of, traffic_text
 from qwen3next_ggml.bench.writers import markdown_table
 from qwen3next_ggml.errors import Error
@@ -83,10 +85,8 @@ def render(rows: Sequence[Row], brief: bool) -> str:
     elif "implementation" in rows[0]:
         text = markdown_table([delta_rule.op_cells(row) for row in rows])
     else:
-        tests = []
-        while rows[(start := sum(map(len, tests))) :]:
-            tests.append(rows[start : start + rows[start]["ops_in_test"]])
-        text = "\n".join(map(profile_markdown, tests))
+        tests = itertools.groupby(rows, lambda row: (row["test"], row["unprofiled_ts"]))
+        text = "\n".join(profile_markdown(list(ops)) for _, ops in tests)
     return text if brief else text + provenance(rows)
 
 

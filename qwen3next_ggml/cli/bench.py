@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -21,6 +22,8 @@ from ..bench.tables import SpeedTable
 from ..bench.writers import Writer, machine_writer
 from ..cores import default_threads
 from .bench_options import add_arguments as configure
+from .progress import ProgressBar
+from .text import use_utf8
 
 __all__ = ["configure", "run"]
 
@@ -36,6 +39,7 @@ _SETTINGS = (
 def run(args: argparse.Namespace) -> int:
     if args.peer is None and (args.rounds or args.peer_set or args.no_search):
         raise ValueError("--rounds, --peer-set and --no-search need --peer")
+    use_utf8()
     with _status(args.verbose) as status, _terminate_as_interrupt():
         (_time_op if args.op else _time_model)(args, status)
     return 0
@@ -114,13 +118,11 @@ def _models(args: argparse.Namespace) -> Sequence[str]:
             "--shapes and --mix describe a synthetic model: add --synthetic, or drop -m"
         )
 
-    def progress(done: int, total: int) -> None:
-        if not args.verbose:
-            log.info("writing a synthetic model: %.1f of %.1f GB", done / 1e9, total / 1e9)
-
     depths = args.layers or ([] if args.model else [4])
     recipes = itertools.product(depths, args.shapes or ["80b"], args.mix or ["q4_k_m"])
-    made = [str(synthetic_model(*recipe, progress=progress)) for recipe in recipes]
+    with ProgressBar() as bar:
+        progress = functools.partial(bar, "Writing a synthetic model")
+        made = [str(synthetic_model(*recipe, progress=progress)) for recipe in recipes]
     return [*(args.model or []), *made]
 
 

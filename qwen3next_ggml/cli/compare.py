@@ -21,6 +21,7 @@ from ..bench.readers import LLAMA_BENCH_REPETITIONS, read_results
 from ..bench.stats import CONFIDENCE
 from ..bench.tables import setting_text
 from ..bench.writers import escape_markdown, markdown_table
+from .text import use_utf8
 
 _MACHINE = ("cpu_info", "gpu_info")
 _SINGLE_RUN = (
@@ -70,6 +71,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    use_utf8()
     names = [path.name for path in args.files]
     if len(set(names)) < len(names):
         names = [str(path) for path in args.files]
@@ -151,7 +153,8 @@ def _why_none_match(comparison: Comparison) -> str:
     ]
     if not gaps:
         return f"{base.name} and {new.name} have no test in common"
-    names = ",".join(min(gaps, key=len))
+    fewest = min(gaps, key=len)
+    names = ",".join(fewest)
     return f"no rows of {base.name} and {new.name} match; --ignore {names} would match some"
 
 

@@ -16,10 +16,12 @@ from qwen3next_ggml.cli import main
 from .results import table_rows
 
 # compare-llama-bench.py pairs two rows only if they agree in all of these.
-JOINED_ON = """cpu_info gpu_info backends n_gpu_layers n_cpu_moe tensor_buft_overrides model_filename
-    model_type n_batch n_ubatch embeddings cpu_mask cpu_strict poll n_threads type_k type_v load_mode
-    no_kv_offload split_mode main_gpu tensor_split flash_attn n_prompt n_gen n_depth fit_target
-    fit_min_ctx model_size model_n_params"""
+JOINED_ON = """
+    cpu_info gpu_info backends n_gpu_layers n_cpu_moe tensor_buft_overrides model_filename
+    model_type n_batch n_ubatch embeddings cpu_mask cpu_strict poll n_threads type_k type_v
+    load_mode no_kv_offload split_mode main_gpu tensor_split flash_attn n_prompt n_gen n_depth
+    fit_target fit_min_ctx model_size model_n_params
+"""
 
 
 @pytest.fixture

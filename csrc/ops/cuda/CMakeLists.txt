@@ -16,3 +16,17 @@ target_sources(qn_core PRIVATE
     tier_attention.cpp
     tier_delta.cpp)
 qn_hopper_sources(qn_core attention/prefill_hopper.cu)
+target_sources(qn_core PRIVATE
+    candidates.cu
+    gemm_convert.cu
+    gemm_dispatch.cu
+    gemm_experts_down.cu
+    gemm_experts_up.cu
+    gemm_project.cu
+    gemv_experts_down.cu
+    gemv_experts_up.cu
+    gemv_project.cu
+    matrix.cu
+    products.cpp
+    swiglu.cu
+    tier_products.cpp)

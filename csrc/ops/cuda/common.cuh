@@ -55,6 +55,10 @@ __device__ __forceinline__ float2 unpack_f16(uint32_t pair) {
     return __half22float2(bit_cast<__half2>(pair));
 }
 
+__device__ __forceinline__ float rms_factor(float squares, int count, float eps) {
+    return rsqrtf(squares * fast_reciprocal(float(count)) + eps);
+}
+
 __device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 __device__ __forceinline__ float sigmoid(float x) { return fast_reciprocal(1 + fast_exp(-x)); }
 __device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }

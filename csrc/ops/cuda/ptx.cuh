@@ -67,6 +67,17 @@ __device__ __forceinline__ void cp_async(void* shared, const void* global, bool 
     }
 }
 
+// Copies 16 bytes, and has L2 fetch their neighbours too: the row's next chunk is among them.
+__device__ __forceinline__ void cp_async_weights(void* shared, const void* global) {
+#ifndef QN_HINT
+#define QN_HINT ".L2::256B"
+#endif
+    asm volatile("cp.async.cg.shared.global" QN_HINT
+                 " [%0], [%1], 16;" ::"r"(shared_address(shared)),
+                 "l"(global)
+                 : "memory");
+}
+
 __device__ __forceinline__ void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -123,6 +134,7 @@ QN_MMA(mma_f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
 QN_MMA(mma_bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 QN_MMA(mma_tf32, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
 QN_MMA(mma_s8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
+QN_MMA(mma_u8_s8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
 #undef QN_MMA
 
 // Half as deep: words 0 to 3 only.

@@ -1,7 +1,10 @@
 // The tuned tier of NVIDIA GPUs. Plain C++: it can be included without CUDA's headers.
 #pragma once
 
+#include <memory>
+
 #include "ops/cuda/counters.h"
+#include "ops/cuda/matrix.h"
 #include "ops/tier.h"
 
 namespace qn::cuda {
@@ -17,9 +20,16 @@ public:
     Tensor delta_net(Builder&, const DeltaNet&) override;
     Tensor qk_norm_rope(Builder&, const QkNormRope&) override;
     Tensor attention(Builder&, const Attention&) override;
+    std::vector<Tensor> norm_project(Builder&, const NormProject&) override;
+    Tensor project_add(Builder&, const ProjectAdd&) override;
+    Tensor swiglu(Builder&, const Swiglu&) override;
+    Routing route(Builder&, const Route&) override;
+    Tensor experts(Builder&, const Experts&) override;
+    Tensor candidates(Builder&, const Candidates&) override;
 
 private:
     Counters counters_;
+    std::shared_ptr<const Codebooks> codebooks_ = upload_codebooks();
 };
 
 }  // namespace qn::cuda

@@ -59,3 +59,8 @@ qn_cuda_test(attention TESTS attention_test.cpp
     KERNELS attention/attention.cpp attention/decode.cu attention/expand.cu attention/merge.cu
         attention/prefill.cu attention/rope.cu
     HOPPER_KERNELS attention/prefill_hopper.cu)
+qn_cuda_test(products
+    TESTS products_bench.cpp products_test.cpp random_matrix.cpp
+    KERNELS candidates.cu gemm_convert.cu gemm_dispatch.cu gemm_experts_down.cu gemm_experts_up.cu
+        gemm_project.cu gemv_experts_down.cu gemv_experts_up.cu gemv_project.cu matrix.cu
+        products.cpp swiglu.cu)

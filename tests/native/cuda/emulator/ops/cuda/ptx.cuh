@@ -24,7 +24,12 @@ struct S8 {
     static int get(uint32_t w, int i) { return int8_t(w >> 8 * i); }
 };
 
-template <class Format, class Sum>
+struct U8 {
+    static constexpr int kPerWord = 4;
+    static int get(uint32_t w, int i) { return uint8_t(w >> 8 * i); }
+};
+
+template <class Format, class Sum, class Right = Format>
 struct Mma {
     Sum* d;
     uint32_t a[4], b[2];
@@ -38,7 +43,7 @@ struct Mma {
                     const int g = lane / 4, k = (lane % 4 + 4 * half) * kPerWord + i;
                     a[k][g] = Format::get(lanes[lane]->a[2 * half], i);
                     a[k][g + 8] = Format::get(lanes[lane]->a[2 * half + 1], i);
-                    b[g][k] = Format::get(lanes[lane]->b[half], i);
+                    b[g][k] = Right::get(lanes[lane]->b[half], i);
                 }
             }
         }
@@ -100,6 +105,7 @@ void cp_async(void* shared, const void* global, bool valid = true) {
     emulator::start_copy(shared, valid ? global : nullptr, kBytes);
 }
 
+inline void cp_async_weights(void* shared, const void* global) { cp_async(shared, global); }
 inline void cp_async_commit() { emulator::commit_copies(); }
 
 template <int kPending = 0>
@@ -133,6 +139,11 @@ QN_MMA(mma_bf16, Bf16, float)
 QN_MMA(mma_tf32, Tf32, float)
 QN_MMA(mma_s8, S8, int)
 #undef QN_MMA
+
+inline void mma_u8_s8(int (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    using Lane = emulator::Mma<emulator::U8, int, emulator::S8>;
+    emulator::collective(Lane{d, {a[0], a[1], a[2], a[3]}, {b0, b1}});
+}
 
 inline void mma_s8_k16(int (&d)[4], uint32_t a0, uint32_t a1, uint32_t b) {
     mma_s8(d, {a0, a1, 0, 0}, b, 0);

@@ -1,0 +1,359 @@
+// The weight formats. Each is a struct that decodes part of a chunk; to add one, write its struct
+// and name it in QN_FORMATS.
+#pragma once
+
+#include "ops/cuda/common.cuh"
+#include "ops/cuda/matrix.h"
+
+namespace qn::cuda {
+
+// 32 consecutive weights of a quantised format F, as unsigned bytes:
+//   weight[i] = scale[i / F::kSpan] * (q[i] - F::kZero) - min[i / F::kSpan]
+struct Group {
+    uint32_t q[8];
+    float scale[2];
+    float min[2];
+};
+
+// F::decode(chunk, quarter, half, books) gives group 2 quarter + half of a chunk in shared memory.
+// A lane takes both halves of a quarter, and where they share loads the compiler merges them.
+template <ggml_type kType_, int kZero_, int kSpan_ = 32>
+struct Quantized {
+    static constexpr ggml_type kType = kType_;
+    static constexpr int kZero = kZero_, kSpan = kSpan_;
+    static constexpr bool kQuantized = true, kHasMin = kZero == 0, kHasCodebook = kZero == 128;
+};
+
+// F::load(p, w) reads 8 weights from an aligned address.
+template <ggml_type kType_, int kBytes_>
+struct Floating {
+    static constexpr ggml_type kType = kType_;
+    static constexpr int kBytes = kBytes_;
+    static constexpr bool kQuantized = false, kHasCodebook = false;
+};
+
+namespace format {
+
+inline constexpr uint32_t kEachByte = 0x01010101, kNibbles = 15 * kEachByte;
+
+// N words from an address with any alignment, through aligned loads.
+template <int N>
+class Words {
+public:
+    __device__ __forceinline__ explicit Words(const uint8_t* p) {
+        const int skew = int(shared_address(p) % 4);
+        shift_ = 8 * skew;
+#pragma unroll
+        for (int i = 0; i <= N; ++i) words_[i] = at<uint32_t>(p - skew + 4 * i);
+    }
+
+    // The 32 bits from bit `first` of word i on. Realigning takes a shift, so this one is free;
+    // the two must add up to less than 32.
+    __device__ __forceinline__ uint32_t operator()(int i, int first = 0) const {
+        return __funnelshift_r(words_[i], words_[i + 1], shift_ + first);
+    }
+
+private:
+    uint32_t words_[N + 1];
+    int shift_;
+};
+
+__device__ __forceinline__ void load_aligned(const uint8_t* p, uint32_t (&words)[8]) {
+    const uint4 a = at<uint4>(p), b = at<uint4>(p + 16);
+    words[0] = a.x, words[1] = a.y, words[2] = a.z, words[3] = a.w;
+    words[4] = b.x, words[5] = b.y, words[6] = b.z, words[7] = b.w;
+}
+
+__device__ __forceinline__ float load_half(const uint8_t* p) { return __half2float(at<__half>(p)); }
+
+// Moves bit `from` of each byte to bit `to`, and clears the others.
+__device__ __forceinline__ uint32_t move_bit(uint32_t bytes, int from, int to) {
+    return __funnelshift_r(bytes, bytes, from - to) & kEachByte << to;
+}
+
+// Looks up the 32 nibbles at p, low ones first, in a table that byte permutes hold in registers.
+__device__ __forceinline__ void look_up_nibbles(const uint8_t* p, const uint8_t (&codebook)[16],
+                                                uint32_t (&q)[8]) {
+    const Words<4> words(p);
+    const uint4 table = at<uint4>(codebook);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        const uint32_t index = words(i) & 0x77777777;
+        const uint32_t upper = (words(i) >> 1 & 0x44444444) | 0x32103210;
+        const auto four = [&](int shift) {
+            return __byte_perm(__byte_perm(table.x, table.y, index >> shift),
+                               __byte_perm(table.z, table.w, index >> shift), upper >> shift);
+        };
+        q[i] = __byte_perm(four(0), four(16), 0x6420);
+        q[i + 4] = __byte_perm(four(0), four(16), 0x7531);
+    }
+}
+
+// Mirrors about 128 those of four biased bytes whose bit is set in the low nibble of `signs`.
+__device__ __forceinline__ uint32_t negate(const uint8_t (&biased)[4], uint32_t signs) {
+    const uint32_t ones = (signs & 15) * 0x00204081 & kEachByte;
+    return (at<uint32_t>(biased) ^ ones * 255) + ones;
+}
+
+// The header of Q4_K and Q5_K: two halves, then eight scales and eight mins of 6 bits.
+__device__ __forceinline__ void read_scale_and_min(const uint8_t* chunk, int quarter, int half,
+                                                   Group& group) {
+    const uint4 header = at<uint4>(chunk);
+    const auto field = [&](uint32_t early, uint32_t late) {
+        const uint32_t four = quarter < 2 ? early : (late & kNibbles) | (early >> 2 & ~kNibbles);
+        return float(four >> 16 * (quarter & 1) >> 8 * half & 63);
+    };
+    const float2 d = unpack_f16(header.x);
+    group.scale[0] = d.x * field(header.y, header.w);
+    group.min[0] = d.y * field(header.z, header.w >> 4);
+}
+
+#define QN_DECODE                                                                               \
+    static __device__ __forceinline__ Group decode(const uint8_t* chunk, int quarter, int half, \
+                                                   [[maybe_unused]] const Codebooks* books)
+
+// d; 16 bytes of nibbles
+struct Q4_0 : Quantized<GGML_TYPE_Q4_0, 8> {
+    QN_DECODE {
+        const uint8_t* block = chunk + 18 * (2 * quarter + half);
+        const Words<4> qs(block + 2);
+        Group group{{}, {load_half(block)}, {}};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) group.q[i] = qs(i % 4, i / 4 * 4) & kNibbles;
+        return group;
+    }
+};
+
+// d; 32 fifth bits; 16 bytes of nibbles. Mixes use it for rows that K blocks do not divide.
+struct Q5_0 : Quantized<GGML_TYPE_Q5_0, 16> {
+    QN_DECODE {
+        const uint8_t* block = chunk + 22 * (2 * quarter + half);
+        const Words<5> words(block + 2);
+        Group group{{}, {load_half(block)}, {}};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const uint32_t fifth = (words(0) >> 4 * i & 15) * 0x02040810 & 16 * kEachByte;
+            group.q[i] = (words(1 + i % 4, i / 4 * 4) & kNibbles) | fifth;
+        }
+        return group;
+    }
+};
+
+// d; 32 signed bytes
+struct Q8_0 : Quantized<GGML_TYPE_Q8_0, 128> {
+    static constexpr bool kHasCodebook = false;
+    QN_DECODE {
+        const uint8_t* block = chunk + 34 * (2 * quarter + half);
+        const Words<8> qs(block + 2);
+        Group group{{}, {load_half(block)}, {}};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) group.q[i] = qs(i) ^ 128 * kEachByte;
+        return group;
+    }
+};
+
+// 16 bytes of scale and min; 64 of 2-bit fields; d, dmin
+struct Q2_K : Quantized<GGML_TYPE_Q2_K, 0, 16> {
+    QN_DECODE {
+        const uint8_t* qs = chunk + 16 + quarter / 2 * 32;
+        const uint32_t scales = at<uint32_t>(chunk + 4 * quarter) >> 16 * half;
+        const float2 d = unpack_f16(at<uint32_t>(chunk + 80));
+        Group group{{},
+                    {d.x * float(scales & 15), d.x * float(scales >> 8 & 15)},
+                    {d.y * float(scales >> 4 & 15), d.y * float(scales >> 12 & 15)}};
+        const int shift = quarter % 2 * 4 + 2 * half;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) group.q[i] = at<uint32_t>(qs + 4 * i) >> shift & 3 * kEachByte;
+        return group;
+    }
+};
+
+// 32 bytes of third bits; 64 of 2-bit fields; 12 of 6-bit scales; d
+struct Q3_K : Quantized<GGML_TYPE_Q3_K, 4, 16> {
+    QN_DECODE {
+        const Words<8> third(chunk), qs(chunk + 32 + quarter / 2 * 32);
+        const uint32_t low = at<uint16_t>(chunk + 96 + quarter % 2 * 4 + 2 * half);
+        const uint32_t high = at<uint16_t>(chunk + 104 + 2 * half);
+        const uint32_t scales = (low >> quarter / 2 * 4 & 0x0f0f) | (high >> 2 * quarter & 0x0303)
+                                                                        << 4;
+        const float d = load_half(chunk + 108);
+        Group group{{}, {d * float(int(scales & 255) - 32), d * float(int(scales >> 8) - 32)}, {}};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            group.q[i] = (qs(i, quarter % 2 * 4 + 2 * half) & 3 * kEachByte) |
+                         move_bit(third(i), 2 * quarter + half, 2);
+        }
+        return group;
+    }
+};
+
+// The header; 128 bytes of nibbles
+struct Q4_K : Quantized<GGML_TYPE_Q4_K, 0> {
+    QN_DECODE {
+        Group group{};
+        read_scale_and_min(chunk, quarter, half, group);
+        load_aligned(chunk + 16 + 32 * quarter, group.q);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) group.q[i] = group.q[i] >> 4 * half & kNibbles;
+        return group;
+    }
+};
+
+// The header; 32 bytes of fifth bits; 128 of nibbles
+struct Q5_K : Quantized<GGML_TYPE_Q5_K, 0> {
+    QN_DECODE {
+        Group group{};
+        uint32_t fifth[8];
+        read_scale_and_min(chunk, quarter, half, group);
+        load_aligned(chunk + 16, fifth);
+        load_aligned(chunk + 48 + 32 * quarter, group.q);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            group.q[i] =
+                (group.q[i] >> 4 * half & kNibbles) | move_bit(fifth[i], 2 * quarter + half, 4);
+        }
+        return group;
+    }
+};
+
+// 128 bytes of nibbles; 64 of the upper 2 bits; 16 signed scales; d
+struct Q6_K : Quantized<GGML_TYPE_Q6_K, 32, 16> {
+    QN_DECODE {
+        const int side = quarter / 2, odd = quarter % 2;
+        const Words<8> low(chunk + 64 * side + 32 * half);
+        // Even quarters must shift their upper bits left, so they start two bytes early.
+        const Words<8> high(chunk + 126 + 32 * side + 2 * odd);
+        const int8_t* scales = &at<int8_t>(chunk + 192 + 4 * quarter + 2 * half);
+        const float d = load_half(chunk + 208);
+        Group group{{}, {d * float(scales[0]), d * float(scales[1])}, {}};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            group.q[i] = (low(i, 4 * odd) & kNibbles) |
+                         (high(i, 12 - 12 * odd + 2 * half) & 0x30 * kEachByte);
+        }
+        return group;
+    }
+};
+
+// d; 16 bytes of indices
+struct IQ4_NL : Quantized<GGML_TYPE_IQ4_NL, 128> {
+    QN_DECODE {
+        const uint8_t* block = chunk + 18 * (2 * quarter + half);
+        Group group{{}, {load_half(block)}, {}};
+        look_up_nibbles(block + 2, books->iq4, group.q);
+        return group;
+    }
+};
+
+// d; the upper 2 and the lower 4 bits of eight scales; 128 bytes of indices
+struct IQ4_XS : Quantized<GGML_TYPE_IQ4_XS, 128> {
+    QN_DECODE {
+        const int index = 2 * quarter + half;
+        const uint2 header = at<uint2>(chunk);
+        const int scale = (header.y >> 4 * index & 15) | (header.x >> (16 + 2 * index) & 3) << 4;
+        Group group{{}, {unpack_f16(header.x).x * float(scale - 32)}, {}};
+        look_up_nibbles(chunk + 8 + 16 * index, books->iq4, group.q);
+        return group;
+    }
+};
+
+// An exponent; 16 bytes of indices into a table of doubled values
+struct MXFP4 : Quantized<GGML_TYPE_MXFP4, 128> {
+    QN_DECODE {
+        const uint8_t* block = chunk + 17 * (2 * quarter + half);
+        Group group{{}, {0.5f * __uint_as_float(uint32_t(*block) << 23)}, {}};
+        look_up_nibbles(block + 1, books->fp4, group.q);
+        return group;
+    }
+};
+
+// d; 64 indices of four weights; for each group, four times 7 signs and a scale
+struct IQ3_XXS : Quantized<GGML_TYPE_IQ3_XXS, 128> {
+    QN_DECODE {
+        const int index = 2 * quarter + half;
+        const Words<2> qs(chunk + 2 + 8 * index);
+        const uint32_t packed = Words<1>(chunk + 66 + 4 * index)(0);
+        Group group{{}, {load_half(chunk) * (0.25f + 0.5f * float(packed >> 28))}, {}};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const uint32_t seven = packed >> i / 2 * 7 & 127;
+            const uint32_t signs = seven | __popc(seven) << 7;  // the eighth makes their count even
+            group.q[i] = negate(books->iq3_xxs[qs(i / 4) >> i % 4 * 8 & 255], signs >> i % 2 * 4);
+        }
+        return group;
+    }
+};
+
+// d; 64 indices of four weights; their ninth bits; 256 signs; eight scales of 4 bits
+struct IQ3_S : Quantized<GGML_TYPE_IQ3_S, 128> {
+    QN_DECODE {
+        const int index = 2 * quarter + half;
+        const Words<2> qs(chunk + 2 + 8 * index);
+        const uint32_t ninth = chunk[66 + index], signs = Words<1>(chunk + 74 + 4 * index)(0);
+        const int scale = chunk[106 + quarter] >> 4 * half & 15;
+        Group group{{}, {load_half(chunk) * float(2 * scale + 1)}, {}};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const uint32_t entry = (qs(i / 4) >> i % 4 * 8 & 255) | (ninth << (8 - i) & 256);
+            group.q[i] = negate(books->iq3_s[entry], signs >> 4 * i);
+        }
+        return group;
+    }
+};
+
+#undef QN_DECODE
+
+struct F32 : Floating<GGML_TYPE_F32, 4> {
+    static __device__ __forceinline__ void load(const uint8_t* p, float (&w)[8]) {
+        uint32_t words[8];
+        load_aligned(p, words);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) w[i] = __uint_as_float(words[i]);
+    }
+};
+
+template <ggml_type kType>
+struct Float16 : Floating<kType, 2> {
+    static __device__ __forceinline__ void load(const uint8_t* p, float (&w)[8]) {
+        const uint4 v = at<uint4>(p);
+        const uint32_t pairs[4] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const float2 pair = kType == GGML_TYPE_F16
+                                    ? unpack_f16(pairs[i])
+                                    : make_float2(__uint_as_float(pairs[i] << 16),
+                                                  __uint_as_float(pairs[i] & 0xffff0000));
+            w[2 * i] = pair.x, w[2 * i + 1] = pair.y;
+        }
+    }
+};
+
+using F16 = Float16<GGML_TYPE_F16>;
+using BF16 = Float16<GGML_TYPE_BF16>;
+
+}  // namespace format
+
+// clang-format off
+#define QN_FORMATS(X)                                                                     \
+    X(format::Q4_0) X(format::Q5_0) X(format::Q8_0)                                       \
+    X(format::Q2_K) X(format::Q3_K) X(format::Q4_K) X(format::Q5_K) X(format::Q6_K)       \
+    X(format::IQ4_NL) X(format::IQ4_XS) X(format::MXFP4) X(format::IQ3_XXS) X(format::IQ3_S) \
+    X(format::F32) X(format::F16) X(format::BF16)
+// clang-format on
+
+// Calls visit(F{}) with the format of a supported type. Only the innermost loops branch on it, so
+// one kernel serves every mix of types.
+template <class Visit>
+__device__ __forceinline__ void with_format(ggml_type type, Visit visit) {
+    switch (type) {
+#define QN_CASE(F) \
+    case F::kType: \
+        return visit(F{});
+        QN_FORMATS(QN_CASE)
+#undef QN_CASE
+        default:
+            __builtin_unreachable();
+    }
+}
+
+}  // namespace qn::cuda

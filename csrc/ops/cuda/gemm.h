@@ -1,0 +1,82 @@
+// The matrix form of the products.
+#pragma once
+
+#include "ops/cuda/products.h"
+
+namespace qn::cuda::gemm {
+
+// Hands out consecutive parts of a workspace. With a null one it only measures.
+class Carver {
+public:
+    explicit Carver(void* workspace) : base_(reinterpret_cast<uintptr_t>(workspace)) {}
+
+    template <class T>
+    T* take(size_t count) {
+        const uintptr_t address = base_ + used_;
+        used_ += round_up<size_t>(count * sizeof(T), 256);
+        return reinterpret_cast<T*>(address);
+    }
+
+    size_t used() const { return used_; }
+
+private:
+    uintptr_t base_;
+    size_t used_ = 0;
+};
+
+// Lane t of a tensor core's operand wants inputs 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16, but
+// decodes consecutive weights of quarter t. A sum may run in any order, so the inputs move instead
+// of the weights. This is the input at a position of such a row.
+constexpr int input_at(int position) {
+    const int within = position % kChunk;
+    return position - within + within % 8 / 2 * kQuarter + within / 8 * 2 + within % 2;
+}
+
+// Writes the input in that order as halves, in rows of whole chunks. With `scales`, a row is
+// stretched over the range of halves and its scale undoes that; without, it must have a norm.
+// Clears `counters` on the way.
+struct Conversion {
+    ProductInput input;
+    int n_in;
+    uint16_t* halves;
+    float* scales;
+    int* counters;
+    int n_counters;
+};
+
+void convert(const Conversion& c, void* stream);
+
+size_t project_workspace(const Projection& p);
+void project(const Projection& p, void* workspace, void* stream);
+
+// A pair is one slot of one token, numbered token * n_slots + slot. A tile is up to tile_tokens
+// pairs of one expert.
+struct Dispatch {
+    struct Tile {
+        int expert, first;
+    };
+
+    // SwiGLUs and outputs are kept as halves, times this: some models' exceed the range of halves.
+    static constexpr float kShrink = 1.f / 16;
+
+    Dispatch(const Mixture& m, void* workspace);
+
+    int tile_tokens;
+    int n_shared_tiles, max_tiles;
+    int hidden_stride, output_stride;
+    uint16_t* inputs;   // [tokens]
+    uint16_t* hidden;   // [pairs], in the order of input_at()
+    uint16_t* outputs;  // [pairs], with rows r and r + 8 of every 16 side by side
+    float* weights;     // [pairs]
+    int* counts;        // the pairs of each expert, then the number of routed tiles
+    int* members;       // [experts][tokens]: pairs
+    Tile* tiles;
+    size_t bytes;
+};
+
+void dispatch(const Mixture& m, const Dispatch& d, void* stream);
+void experts_up(const Mixture& m, const Dispatch& d, void* stream);
+void experts_down(const Mixture& m, const Dispatch& d, void* stream);
+void combine(const Mixture& m, const Dispatch& d, void* stream);
+
+}  // namespace qn::cuda::gemm

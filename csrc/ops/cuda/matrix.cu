@@ -1,0 +1,83 @@
+#include "ops/cuda/matrix.h"
+
+#include <cmath>
+#include <cstring>
+#include <initializer_list>
+#include <numeric>
+
+#include "ops/cuda/formats.cuh"
+#include "ops/cuda/launch.h"
+
+namespace qn::cuda {
+namespace {
+
+struct Byte {
+    int offset, value;
+};
+
+// The first `count` weights, biased, of a block that is zero but for `bytes`, over `scale`.
+void probe(ggml_type type, std::initializer_list<Byte> bytes, float scale, uint8_t* values,
+           int count) {
+    alignas(16) uint8_t block[kChunk] = {};
+    float weights[kChunk];
+    for (const Byte& byte : bytes) block[byte.offset] = uint8_t(byte.value);
+    ggml_get_type_traits(type)->to_float(block, weights, ggml_blck_size(type));
+    for (int i = 0; i < count; ++i) values[i] = uint8_t(128 + std::lround(weights[i] / scale));
+}
+
+// Reads the tables off ggml, by having it decode blocks that hold each index.
+Codebooks probe_codebooks() {
+    constexpr Byte kHalfOne{1, 0x3c}, kExponentOne{0, 128};
+    Codebooks books{};
+    for (int i = 0; i < 16; ++i) {
+        probe(GGML_TYPE_IQ4_NL, {kHalfOne, {2, i}}, 1, &books.iq4[i], 1);
+        probe(GGML_TYPE_MXFP4, {kExponentOne, {1, i}}, 1, &books.fp4[i], 1);
+    }
+    for (int i = 0; i < 256; ++i) {
+        probe(GGML_TYPE_IQ3_XXS, {kHalfOne, {2, i}}, 0.25f, books.iq3_xxs[i], 4);
+    }
+    for (int i = 0; i < 512; ++i) {
+        probe(GGML_TYPE_IQ3_S, {kHalfOne, {2, i % 256}, {66, i / 256}}, 1, books.iq3_s[i], 4);
+    }
+    return books;
+}
+
+}  // namespace
+
+std::shared_ptr<const Codebooks> upload_codebooks() {
+    static const Codebooks books = probe_codebooks();
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, sizeof(books)), "allocate the codebooks");
+    const std::shared_ptr<Codebooks> copy(static_cast<Codebooks*>(memory), cudaFree);
+    check(cudaMemcpy(memory, &books, sizeof(books), cudaMemcpyDefault), "upload the codebooks");
+    // The copy may still be under way, and kernels run on streams that do not wait for it.
+    check(cudaDeviceSynchronize(), "upload the codebooks");
+    return copy;
+}
+
+bool Matrix::supports(ggml_type type, int64_t n_in) {
+    bool known = false;
+#define QN_CASE(F) known |= type == F::kType;
+    QN_FORMATS(QN_CASE)
+#undef QN_CASE
+    return known && n_in > 0 && n_in % kQuarter == 0;
+}
+
+Matrix::Matrix(ggml_type type, int n_in, int n_out, const void* data, int64_t expert_bytes)
+    : data(static_cast<const uint8_t*>(data)),
+      expert_bytes(expert_bytes),
+      type(type),
+      n_in(n_in),
+      n_out(n_out),
+      row_bytes(int(ggml_row_size(type, n_in))),
+      chunk_bytes(int(ggml_row_size(type, kChunk))),
+      quantized(ggml_is_quantized(type)) {
+    const int alignment = std::gcd(16, std::gcd(row_bytes, chunk_bytes));
+    span = round_up(chunk_bytes + 16 - alignment, 16);
+    pitch = span | 16;
+#define QN_CASE(F) has_codebook |= type == F::kType && F::kHasCodebook;
+    QN_FORMATS(QN_CASE)
+#undef QN_CASE
+}
+
+}  // namespace qn::cuda

@@ -1,0 +1,44 @@
+// Weights as the product kernels see them. Plain C++: it can be included without CUDA's headers.
+#pragma once
+
+#include <memory>
+
+#include "base/tensor.h"
+
+namespace qn::cuda {
+
+// Kernels walk a row in chunks of this many weights. The last may hold only some of its quarters.
+inline constexpr int kChunk = 256;
+inline constexpr int kQuarter = kChunk / 4;
+
+// The tables of the formats that have one. Values carry a bias of 128.
+struct alignas(16) Codebooks {
+    uint8_t iq4[16], fp4[16];
+    uint8_t iq3_xxs[256][4], iq3_s[512][4];
+};
+
+// On the current GPU.
+std::shared_ptr<const Codebooks> upload_codebooks();
+
+// Rows in ggml's layout, followed by 256 readable bytes.
+struct Matrix {
+    Matrix() = default;
+    Matrix(ggml_type type, int n_in, int n_out, const void* data = nullptr,
+           int64_t expert_bytes = 0);
+
+    static bool supports(ggml_type type, int64_t n_in);
+
+    constexpr int n_chunks() const { return ceil_div(n_in, kChunk); }
+
+    const uint8_t* data = nullptr;
+    int64_t expert_bytes = 0;  // from one expert's rows to the next's
+    ggml_type type = GGML_TYPE_F32;
+    int n_in = 0, n_out = 0;
+    int row_bytes = 0, chunk_bytes = 0;
+    // Copies move whole 16-byte units, so a chunk that starts within one takes `span` bytes and
+    // keeps that skew. In shared memory rows lie `pitch` apart, which spreads them over the banks.
+    int span = 0, pitch = 0;
+    bool quantized = false, has_codebook = false;
+};
+
+}  // namespace qn::cuda

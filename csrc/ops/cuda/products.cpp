@@ -1,0 +1,53 @@
+// Picks the form of each product.
+#include "ops/cuda/products.h"
+
+#include "ops/cuda/gemm.h"
+#include "ops/cuda/gemv.h"
+
+namespace qn::cuda {
+namespace {
+
+// The vector form repeats its arithmetic for each token, but saves two launches, which is most of
+// the time of a matrix as small as a router.
+bool is_vector(const Projection& p) {
+    int64_t n_weights = 0;
+    for (const Matrix& m : p.matrices) n_weights += int64_t(m.n_in) * m.n_out;
+    return p.input.n_tokens <= knob("P_VECTOR", n_weights <= 2 << 20 ? 8 : 4);
+}
+
+// The vector form reads an expert once for each of its tokens, which few tokens seldom share.
+bool is_vector(const Mixture& m) {
+    const int n_tokens = m.input.n_tokens;
+    return n_tokens <= knob("E_VECTOR", 2 * n_tokens * m.n_used <= m.n_experts ? 16 : 4);
+}
+
+}  // namespace
+
+size_t projection_workspace(const Projection& p) {
+    return is_vector(p) ? 0 : gemm::project_workspace(p);
+}
+
+void launch_projection(const Projection& p, void* workspace, void* stream) {
+    is_vector(p) ? gemv::project(p, stream) : gemm::project(p, workspace, stream);
+}
+
+size_t mixture_workspace(const Mixture& m) {
+    return is_vector(m) ? sizeof(float) * m.input.n_tokens * gemv::hidden_width(m)
+                        : gemm::Dispatch(m, nullptr).bytes;
+}
+
+void launch_experts_up(const Mixture& m, void* workspace, void* stream) {
+    if (is_vector(m)) return gemv::experts_up(m, static_cast<float*>(workspace), stream);
+    const gemm::Dispatch d(m, workspace);
+    gemm::dispatch(m, d, stream);
+    gemm::experts_up(m, d, stream);
+}
+
+void launch_experts_down(const Mixture& m, void* workspace, void* stream) {
+    if (is_vector(m)) return gemv::experts_down(m, static_cast<float*>(workspace), stream);
+    const gemm::Dispatch d(m, workspace);
+    gemm::experts_down(m, d, stream);
+    gemm::combine(m, d, stream);
+}
+
+}  // namespace qn::cuda

@@ -1,0 +1,88 @@
+// The launchers of the product kernels, over raw pointers. Plain C++.
+//
+// Each product has two forms. The vector form serves a few tokens: it is bound by memory and by
+// latency, and takes one kernel. The matrix form serves many, on half-precision tensor cores.
+#pragma once
+
+#include <cstddef>
+#include <cstdlib>
+
+#include "ops/candidates.h"
+#include "ops/cuda/matrix.h"
+
+namespace qn::cuda {
+
+inline int knob(const char* name, int otherwise) {
+    const char* value = std::getenv(name);
+    return value ? std::atoi(value) : otherwise;
+}
+
+// One row of floats for each token. Rows that a product multiplies are 16-byte aligned.
+struct TokenRows {
+    float* data = nullptr;
+    int64_t stride = 0;
+
+    constexpr float* operator[](int token) const { return data + token * stride; }
+};
+
+// x, or rmsnorm(x) if there is a `norm`.
+struct ProductInput {
+    TokenRows x;
+    int n_tokens = 0;
+    const float* norm = nullptr;
+    float eps = 0;
+    const Codebooks* books = nullptr;  // on the device; null unless a matrix has_codebook
+};
+
+// y[offsets[i] + r] = matrices[i][r] . input, plus residual[r] if there is one
+struct Projection {
+    static constexpr int kMaxMatrices = 4;
+
+    ProductInput input;
+    int n_matrices = 0;
+    Matrix matrices[kMaxMatrices];
+    int offsets[kMaxMatrices] = {};
+    TokenRows residual, y;
+};
+
+size_t projection_workspace(const Projection& p);
+void launch_projection(const Projection& p, void* workspace, void* stream);
+
+// The op Experts. Matrices are indexed by kRouted and kShared; absent ones have no rows.
+struct Mixture {
+    static constexpr int kRouted = 0, kShared = 1;
+    static constexpr int kMaxExperts = 512, kMaxUsed = 31;
+
+    ProductInput input;
+    TokenRows logits, shared_logit;
+    int n_experts = 0, n_used = 0;
+    Matrix gate[2], up[2], down[2];
+    TokenRows residual, y;
+
+    constexpr bool has_shared() const { return gate[kShared].n_out > 0; }
+    // A token's slots hold its chosen experts, best first, and then the shared one.
+    constexpr int n_slots() const { return n_used + has_shared(); }
+};
+
+// The two phases run back to back, on one workspace.
+size_t mixture_workspace(const Mixture& m);
+void launch_experts_up(const Mixture& m, void* workspace, void* stream);
+void launch_experts_down(const Mixture& m, void* workspace, void* stream);
+
+// The op Swiglu.
+void launch_swiglu(TokenRows gate, TokenRows up, TokenRows scale, TokenRows y, int width,
+                   int n_tokens, void* stream);
+
+// The op Candidates.
+struct Selection {
+    static constexpr int kMaxCount = 1024;
+
+    TokenRows logits;
+    int n_rows, n_vocab, count;
+    Candidate* y;
+};
+
+size_t selection_workspace(const Selection& s);
+void launch_selection(const Selection& s, void* workspace, void* stream);
+
+}  // namespace qn::cuda

@@ -1,0 +1,146 @@
+// Lowers the ops that multiply by weights. Tensors have no addresses while a graph is built, so
+// each op is described twice: then, to size its workspace, and again when it runs.
+#include <algorithm>
+
+#include "ops/cuda/products.h"
+#include "ops/cuda/tier.h"
+
+namespace qn::cuda {
+namespace {
+
+// A grid's second dimension counts tiles of tokens, and must stay below 65,536.
+constexpr int64_t kMaxTokens = 1 << 15;
+
+int n_tokens(Tensor x) { return int(x->ne[1]); }
+
+TokenRows token_rows(Tensor x) { return x ? TokenRows{row(x), row_stride(x)} : TokenRows{}; }
+
+bool is_aligned(Tensor x) {
+    return x->nb[1] % 16 == 0 && x->view_offs % 16 == 0 && x->ne[1] <= kMaxTokens;
+}
+
+bool are_supported(const std::vector<Tensor>& weights) {
+    return std::all_of(weights.begin(), weights.end(),
+                       [](Tensor w) { return Matrix::supports(w->type, w->ne[0]); });
+}
+
+Matrix matrix(Tensor w) {
+    return Matrix(w->type, int(w->ne[0]), int(w->ne[1]), w->data, int64_t(w->nb[2]));
+}
+
+ProductInput input(Tensor x, const Norm& norm, const std::vector<Tensor>& weights,
+                   const Codebooks* books) {
+    const bool needs_books = std::any_of(weights.begin(), weights.end(),
+                                         [](Tensor w) { return matrix(w).has_codebook; });
+    return {token_rows(x), n_tokens(x), norm.weight ? row(norm.weight) : nullptr, norm.eps,
+            needs_books ? books : nullptr};
+}
+
+std::vector<Tensor> project(Builder& b, Tensor x, const Norm& norm,
+                            const std::vector<Tensor>& weights, Tensor residual,
+                            const Codebooks* books) {
+    if (!is_aligned(x) || !are_supported(weights)) return {};
+    // Each result starts on a 32-byte boundary, as a tensor of its own would.
+    std::vector<int> offsets{0};
+    for (Tensor w : weights) offsets.push_back(offsets.back() + round_up(int(w->ne[1]), 8));
+    const auto describe = [=](Tensor y) {
+        Projection p;
+        p.input = input(x, norm, weights, books);
+        p.n_matrices = int(weights.size());
+        std::transform(weights.begin(), weights.end(), p.matrices, matrix);
+        std::copy_n(offsets.begin(), p.n_matrices, p.offsets);
+        p.residual = token_rows(residual);
+        p.y = token_rows(y);
+        return p;
+    };
+    const bool alone = weights.size() == 1;
+    Tensor y = b.kernel(
+        GGML_TYPE_F32, {alone ? weights[0]->ne[1] : offsets.back(), x->ne[1]}, {x, residual},
+        [=](const Call& c) { launch_projection(describe(c.out), c.workspace, c.stream); },
+        projection_workspace(describe(nullptr)));
+    if (alone) return {y};
+    std::vector<Tensor> results;
+    for (size_t i = 0; i < weights.size(); ++i) {
+        results.push_back(b.slice(y, offsets[i], weights[i]->ne[1]));
+    }
+    return results;
+}
+
+}  // namespace
+
+std::vector<Tensor> CudaTier::norm_project(Builder& b, const NormProject& op) {
+    return project(b, op.x, op.norm, op.weights, nullptr, codebooks_.get());
+}
+
+Tensor CudaTier::project_add(Builder& b, const ProjectAdd& op) {
+    const auto y = project(b, op.x, {}, {op.weights}, op.residual, codebooks_.get());
+    return y.empty() ? nullptr : y[0];
+}
+
+Routing CudaTier::route(Builder& b, const Route& op) {
+    const auto y =
+        project(b, op.x, op.norm, {op.router, op.shared_gate}, nullptr, codebooks_.get());
+    return y.empty() ? Routing{} : Routing{y[0], y[1]};
+}
+
+Tensor CudaTier::experts(Builder& b, const Experts& op) {
+    std::vector<Tensor> weights{op.routed.gate, op.routed.up, op.routed.down};
+    if (op.shared) weights.insert(weights.end(), {op.shared->gate, op.shared->up, op.shared->down});
+    const int64_t n_experts = op.routing.logits->ne[0];
+    if (!is_aligned(op.x) || !is_aligned(op.residual) || !are_supported(weights) ||
+        n_experts > Mixture::kMaxExperts || op.n_used > Mixture::kMaxUsed) {
+        return nullptr;
+    }
+    const auto describe = [=, books = codebooks_.get()](Tensor y) {
+        Mixture m;
+        m.input = input(op.x, op.norm, weights, books);
+        m.logits = token_rows(op.routing.logits);
+        m.shared_logit = token_rows(op.routing.shared_logit);
+        m.n_experts = int(n_experts);
+        m.n_used = op.n_used;
+        for (size_t kind = 0; kind < weights.size() / 3; ++kind) {
+            m.gate[kind] = matrix(weights[3 * kind]);
+            m.up[kind] = matrix(weights[3 * kind + 1]);
+            m.down[kind] = matrix(weights[3 * kind + 2]);
+        }
+        m.residual = token_rows(op.residual);
+        m.y = token_rows(y);
+        return m;
+    };
+    const size_t workspace = mixture_workspace(describe(nullptr));
+    // The first phase's results stay in the workspace; its node only orders the two.
+    Tensor first = b.kernel(
+        GGML_TYPE_F32, {}, {op.x, op.routing.logits, op.routing.shared_logit},
+        [=](const Call& c) { launch_experts_up(describe(nullptr), c.workspace, c.stream); },
+        workspace);
+    b.phase("experts_down");
+    return b.kernel(
+        GGML_TYPE_F32, {op.x->ne[0], op.x->ne[1]},
+        {first, op.routing.logits, op.routing.shared_logit, op.residual},
+        [=](const Call& c) { launch_experts_down(describe(c.out), c.workspace, c.stream); },
+        workspace);
+}
+
+Tensor CudaTier::swiglu(Builder& b, const Swiglu& op) {
+    const auto run = [=](const Call& c) {
+        launch_swiglu(token_rows(op.gate), token_rows(op.up), token_rows(op.scale),
+                      token_rows(c.out), int(op.gate->ne[0]), n_tokens(op.gate), c.stream);
+    };
+    return b.kernel(GGML_TYPE_F32, {op.gate->ne[0], op.gate->ne[1]}, {op.gate, op.up, op.scale},
+                    run);
+}
+
+Tensor CudaTier::candidates(Builder& b, const Candidates& op) {
+    if (op.count > Selection::kMaxCount) return nullptr;
+    const auto describe = [=](Candidate* y) {
+        return Selection{token_rows(op.logits), n_tokens(op.logits), int(op.logits->ne[0]),
+                         op.count, y};
+    };
+    const auto run = [=](const Call& c) {
+        launch_selection(describe(row<Candidate>(c.out)), c.workspace, c.stream);
+    };
+    return b.kernel(GGML_TYPE_I32, {2 * op.count, op.logits->ne[1]}, {op.logits}, run,
+                    selection_workspace(describe(nullptr)));
+}
+
+}  // namespace qn::cuda

@@ -1,0 +1,177 @@
+// The products of Qwen3-Next-80B, over enough layers that no weight is still in L2.
+#include <cstdio>
+#include <sstream>
+
+#include "random_matrix.h"
+
+namespace qn::cuda {
+namespace {
+
+using namespace test;
+
+constexpr int kEmbd = 2048, kQkv = 8192, kValues = 4096, kGates = 64, kVocab = 151936;
+constexpr int kExperts = 512, kUsed = 10, kWidth = 512;
+constexpr int kLayers = 48, kMaxTokens = 4096;
+constexpr ggml_type kQ4 = GGML_TYPE_Q4_K, kQ6 = GGML_TYPE_Q6_K, kF32 = GGML_TYPE_F32;
+
+struct Types {
+    ggml_type qkv, dense, gate, down;
+};
+
+struct Step {
+    const char* name;
+    double bytes, flops;
+    std::function<void(void* stream, int layer)> run;
+};
+
+class Layers {
+public:
+    explicit Layers(const Types& t)
+        : qkv_(t.qkv, kEmbd, kQkv, kLayers),
+          z_(t.dense, kEmbd, kValues, kLayers),
+          gates_(t.dense, kEmbd, kGates, kLayers),
+          out_(t.dense, kValues, kEmbd, kLayers),
+          router_(kF32, kEmbd, kExperts, kLayers),
+          shared_gate_(kF32, kEmbd, 1, kLayers),
+          gate_(t.gate, kEmbd, kWidth, kStored),
+          up_(t.gate, kEmbd, kWidth, kStored),
+          down_(t.down, kWidth, kEmbd, kStored),
+          books_(codebooks_for({qkv_.matrix(), z_.matrix(), gate_.matrix(), down_.matrix()})) {}
+
+    std::vector<Step> steps(int n) const {
+        return {projection("norm_project", n, {&qkv_, &z_, &gates_}),
+                projection("project_add", n, {&out_}),
+                projection("route", n, {&router_, &shared_gate_}), experts(n)};
+    }
+
+    Step projection(const char* name, int n,
+                    const std::vector<const RandomMatrix*>& weights) const {
+        Step step{name, 0, 0, {}};
+        for (const RandomMatrix* w : weights) {
+            step.bytes += w->expert_bytes();
+            step.flops += 2. * n * w->matrix().n_in * w->matrix().n_out;
+        }
+        step.run = [=](void* stream, int layer) {
+            Projection p;
+            p.input = input(n, layer);
+            for (const RandomMatrix* w : weights) {
+                p.matrices[p.n_matrices] = w->matrix(layer);
+                p.offsets[p.n_matrices++] = int(p.y.stride);
+                p.y = {y_.data(), p.y.stride + round_up(w->matrix().n_out, 8)};
+            }
+            if (weights[0] == &out_) p.input.norm = nullptr, p.residual = {x_.data(), kEmbd};
+            p.input.x.stride = p.matrices[0].n_in;
+            launch_projection(p, workspace_.data(), stream);
+        };
+        return step;
+    }
+
+private:
+    static constexpr int kStored = 2 * kExperts + kLayers;
+
+    ProductInput input(int n, int layer) const {
+        return {{x_.data(), kEmbd}, n, norms_.data() + layer * kEmbd, 1e-6f, books_};
+    }
+
+    Step experts(int n) const {
+        double idle = 1;
+        for (int t = 0; t < n; ++t) idle *= 1 - double(kUsed) / kExperts;
+        const double bytes = 2 * gate_.expert_bytes() + down_.expert_bytes();
+        const auto run = [=](void* stream, int layer) {
+            Mixture m;
+            m.input = input(n, layer);
+            m.logits = m.shared_logit = {x_.data() + layer * 16 * kExperts, kExperts};
+            m.n_experts = kExperts, m.n_used = kUsed;
+            for (int kind = 0; kind < 2; ++kind) {
+                const int first = kind ? 2 * kExperts + layer : layer % 2 * kExperts;
+                m.gate[kind] = gate_.matrix(first);
+                m.up[kind] = up_.matrix(first);
+                m.down[kind] = down_.matrix(first);
+            }
+            m.residual = m.input.x, m.y = {y_.data(), kEmbd};
+            if (knob("PHASES", 3) & 1) launch_experts_up(m, workspace_.data(), stream);
+            if (knob("PHASES", 3) & 2) launch_experts_down(m, workspace_.data(), stream);
+        };
+        return {"experts", bytes * (1 + kExperts * (1 - idle)),
+                6. * n * (kUsed + 1) * kEmbd * kWidth, run};
+    }
+
+    RandomMatrix qkv_, z_, gates_, out_, router_, shared_gate_, gate_, up_, down_;
+    const Codebooks* books_;
+    Buffer<float> x_{random_floats(1000003), kMaxTokens * kValues};
+    Buffer<float> norms_{random_floats(kLayers * kEmbd, 0.3f, 1)};
+    Buffer<float> y_{kMaxTokens * (kQkv + kValues + kGates)};
+    Buffer<uint8_t> workspace_{size_t(1) << 29};
+};
+
+void time_steps(const std::string& label, const Layers& layers, int n_tokens,
+                const std::string& which = "01234") {
+    const int n_calls = n_tokens > 64 ? 4 : kLayers;
+    std::vector<Step> steps = layers.steps(n_tokens);
+    Step all{"all four", 0, 0, [steps](void* stream, int layer) {
+                 for (const Step& step : steps) step.run(stream, layer);
+             }};
+    for (const Step& step : steps) all.bytes += step.bytes, all.flops += step.flops;
+    steps.push_back(all);
+    for (char i : which) {
+        const Step& step = steps[i - '0'];
+        measure(join(label, ", ", n_tokens, " tokens: ", step.name), n_calls, step.bytes,
+                step.flops, step.run);
+    }
+}
+
+const Benchmark layers("products of a layer", [] {
+    const std::pair<const char*, Types> mixes[] = {
+        {"Q4_K", {kQ4, kQ4, kQ4, kQ4}},
+        {"Q4_K and Q6_K", {kQ6, kQ4, kQ4, kQ6}},
+        {"low-bit", {GGML_TYPE_Q8_0, GGML_TYPE_Q8_0, GGML_TYPE_IQ3_XXS, GGML_TYPE_Q3_K}}};
+    for (const auto& [name, types] : mixes) {
+        const Layers mix(types);
+        for (int n_tokens : {1, 4, 16, 512, 4096}) time_steps(name, mix, n_tokens);
+    }
+});
+
+const Benchmark output("products of the output", [] {
+    const Layers layers({kQ4, kQ4, kQ4, kQ4});
+    const RandomMatrix weights(kQ6, kEmbd, kVocab, 2);
+    for (int n_tokens : {1, 4, 16}) {
+        const Step step = layers.projection("logits", n_tokens, {&weights});
+        measure(join(n_tokens, " tokens: logits"), 2, step.bytes, step.flops, step.run);
+    }
+    const Buffer<float> logits(random_floats(kVocab, 3));
+    const Buffer<Candidate> y(Selection::kMaxCount), workspace(kVocab);
+    for (int count : {1, 40}) {
+        measure(join(count, " candidates"), 16, 4 * kVocab, 0, [&](void* stream, int) {
+            launch_selection({{logits.data(), kVocab}, 1, kVocab, count, y.data()},
+                             workspace.data(), stream);
+        });
+    }
+});
+
+// Lines of stdin: mix tokens steps KNOB=value...
+const Benchmark sweep("sweep", [] {
+    const Layers a({kQ4, kQ4, kQ4, kQ4}), b({kQ6, kQ4, kQ4, kQ6}),
+        c({GGML_TYPE_Q8_0, GGML_TYPE_Q8_0, GGML_TYPE_IQ3_XXS, GGML_TYPE_Q3_K});
+    char line[500];
+    while (std::fgets(line, sizeof line, stdin)) {
+        std::istringstream in(line);
+        std::string mix, which, word, label;
+        int n = 0;
+        if (!(in >> mix >> n >> which)) continue;
+        std::vector<std::string> names;
+        while (in >> word) {
+            names.push_back(word.substr(0, word.find('=')));
+            setenv(names.back().c_str(), word.c_str() + word.find('=') + 1, 1);
+            label += " " + word;
+        }
+        try {
+            time_steps(mix + label, mix == "q4" ? a : mix == "q6" ? b : c, n, which);
+        } catch (const std::exception& e) {
+            std::printf("%s: %s\n", line, e.what());
+        }
+        for (auto& name : names) unsetenv(name.c_str());
+    }
+});
+
+}  // namespace
+}  // namespace qn::cuda

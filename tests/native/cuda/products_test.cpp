@@ -1,0 +1,299 @@
+// The product kernels against double precision, on weights as ggml decodes them.
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <numeric>
+
+#include "random_matrix.h"
+
+namespace qn::cuda {
+namespace {
+
+using namespace test;
+using Vector = std::vector<double>;
+
+constexpr ggml_type kQ4 = GGML_TYPE_Q4_K, kQ6 = GGML_TYPE_Q6_K, kQ8 = GGML_TYPE_Q8_0;
+constexpr ggml_type kTypes[] = {
+    GGML_TYPE_Q4_0,   GGML_TYPE_Q5_0,   GGML_TYPE_Q8_0,  GGML_TYPE_Q2_K,
+    GGML_TYPE_Q3_K,   GGML_TYPE_Q4_K,   GGML_TYPE_Q5_K,  GGML_TYPE_Q6_K,
+    GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4, GGML_TYPE_IQ3_XXS,
+    GGML_TYPE_IQ3_S,  GGML_TYPE_F32,    GGML_TYPE_F16,   GGML_TYPE_BF16};
+
+// Rounding to a half errs by about 2e-4. A product rounds its input, a scale and the weight, and an
+// expert chains three products.
+constexpr double kProductTolerance = 8e-4, kExpertTolerance = 2e-3;
+constexpr float kEps = 1e-6f;
+
+// Activations, whose rows are further apart than they are wide.
+struct Tokens {
+    Tokens(int width, int count, float deviation = 1, float mean = 0)
+        : width(width),
+          stride(round_up(width, 4) + 4),
+          host(random_floats(size_t(stride) * count, deviation, mean)),
+          device(host) {}
+
+    TokenRows rows() const { return {device.data(), stride}; }
+    Vector operator[](int token) const {
+        return Vector(&host[token * stride], &host[token * stride + width]);
+    }
+
+    int width, stride;
+    std::vector<float> host;
+    Buffer<float> device;
+};
+
+Vector rms_norm(Vector x, const Vector& weights) {
+    const double mean = std::inner_product(x.begin(), x.end(), x.begin(), 0.) / double(x.size());
+    for (size_t i = 0; i < x.size(); ++i) x[i] *= weights[i] / std::sqrt(mean + kEps);
+    return x;
+}
+
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+struct Part {
+    ggml_type type;
+    int n_out;
+};
+
+// Several matrices take a norm, and a lone one a residual.
+void check_projection(int n_in, int n_tokens, const std::vector<Part>& parts, float size = 1) {
+    const bool normed = parts.size() > 1;
+    const Tokens x(n_in, n_tokens, size), norm(n_in, 1, 0.3f, 1);
+    const Tokens residual(parts[0].n_out, n_tokens, 0.1f * size);
+    std::deque<RandomMatrix> weights;
+    std::string name = join(n_tokens, " x ", n_in, " inputs of size ", size, " by");
+    Projection p;
+    int width = 0;
+    for (const Part& part : parts) {
+        p.matrices[p.n_matrices] = weights.emplace_back(part.type, n_in, part.n_out).matrix();
+        p.offsets[p.n_matrices++] = width;
+        width += part.n_out;
+        name += join(' ', part.n_out, ' ', ggml_type_name(part.type));
+    }
+    const Buffer<float> y(size_t(width) * n_tokens);
+    p.input = {x.rows(), n_tokens, normed ? norm.device.data() : nullptr, kEps,
+               codebooks_for({p.matrices, p.matrices + p.n_matrices})};
+    if (!normed) p.residual = residual.rows();
+    p.y = {y.data(), width};
+    const Buffer<uint8_t> workspace(projection_workspace(p) + 1);
+    launch_projection(p, workspace.data(), nullptr);
+
+    Vector want;
+    for (int t = 0; t < n_tokens; ++t) {
+        for (const RandomMatrix& w : weights) {
+            const Vector product = w.times(normed ? rms_norm(x[t], norm[0]) : x[t]);
+            for (size_t r = 0; r < product.size(); ++r) {
+                want.push_back(product[r] + (normed ? 0 : residual.host[t * residual.stride + r]));
+            }
+        }
+    }
+    expect_close(name, y.read(), want, kProductTolerance);
+}
+
+struct MlpShape {
+    int width;  // zero for none
+    ggml_type gate, up, down;
+};
+
+struct RandomMlp {
+    RandomMlp(int n_embd, const MlpShape& s, int n_experts)
+        : gate(s.gate, n_embd, s.width, n_experts),
+          up(s.up, n_embd, s.width, n_experts),
+          down(s.down, s.width, n_embd, n_experts) {}
+
+    void add(const Vector& x, int expert, double weight, Vector& y) const {
+        Vector h = gate.times(x, expert);
+        const Vector u = up.times(x, expert);
+        for (size_t i = 0; i < h.size(); ++i) h[i] *= sigmoid(h[i]) * u[i];
+        const Vector product = down.times(h, expert);
+        for (size_t i = 0; i < y.size(); ++i) y[i] += weight * product[i];
+    }
+
+    RandomMatrix gate, up, down;
+};
+
+// The indices of the largest values, and among equals the lowest.
+std::vector<int> best(const Vector& values, int count) {
+    std::vector<int> order(values.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(),
+                     [&](int a, int b) { return values[a] > values[b]; });
+    order.resize(count);
+    return order;
+}
+
+struct MixtureShape {
+    int n_embd, n_experts, n_used;
+    MlpShape routed, shared = {};
+    float gain = 1, logit_deviation = 1;
+};
+
+void check_mixture(int n_tokens, const MixtureShape& s) {
+    const Tokens x(s.n_embd, n_tokens, 3), norm(s.n_embd, 1, 0.3f * s.gain, s.gain);
+    const Tokens residual(s.n_embd, n_tokens, 0.01f);
+    const Tokens logits(s.n_experts, n_tokens, s.logit_deviation), shared_logit(1, n_tokens);
+    std::deque<RandomMlp> mlps;
+    mlps.emplace_back(s.n_embd, s.routed, s.n_experts);
+    if (s.shared.width) mlps.emplace_back(s.n_embd, s.shared, 1);
+
+    Mixture m;
+    std::vector<Matrix> all;
+    std::string name = join(n_tokens, " x ", s.n_embd, " inputs of gain ", s.gain, " through ",
+                            s.n_used, " of ", s.n_experts, " experts,");
+    for (size_t kind = 0; kind < mlps.size(); ++kind) {
+        all.push_back(m.gate[kind] = mlps[kind].gate.matrix());
+        all.push_back(m.up[kind] = mlps[kind].up.matrix());
+        all.push_back(m.down[kind] = mlps[kind].down.matrix());
+    }
+    for (const Matrix& matrix : all) name += join(' ', ggml_type_name(matrix.type));
+    const Buffer<float> y(size_t(s.n_embd) * n_tokens);
+    m.input = {x.rows(), n_tokens, norm.device.data(), kEps, codebooks_for(all)};
+    m.logits = logits.rows(), m.shared_logit = shared_logit.rows();
+    m.n_experts = s.n_experts, m.n_used = s.n_used;
+    m.residual = residual.rows(), m.y = {y.data(), s.n_embd};
+    const Buffer<uint8_t> workspace(mixture_workspace(m));
+    const auto run = [&] {
+        launch_experts_up(m, workspace.data(), nullptr);
+        launch_experts_down(m, workspace.data(), nullptr);
+        return y.read();
+    };
+    const std::vector<float> got = run();
+    if (std::isnan(s.logit_deviation)) {
+        return expect(name + ": NaN logits give NaN", std::isnan(got[0]) && std::isnan(got.back()));
+    }
+
+    Vector want;
+    for (int t = 0; t < n_tokens; ++t) {
+        const Vector h = rms_norm(x[t], norm[0]), scores = logits[t];
+        const std::vector<int> chosen = best(scores, s.n_used);
+        double total = 0;
+        for (int e : chosen) total += std::exp(scores[e]);
+        Vector sum = residual[t];
+        for (int e : chosen) mlps[0].add(h, e, std::exp(scores[e]) / total, sum);
+        if (s.shared.width) mlps[1].add(h, 0, sigmoid(shared_logit[t][0]), sum);
+        want.insert(want.end(), sum.begin(), sum.end());
+    }
+    expect_close(name, got, want, kExpertTolerance);
+    if (s.n_experts > 8) expect("a second run gives the same bits", run() == got);
+}
+
+const Check projection_types("projections of every type", [] {
+    for (ggml_type type : kTypes) {
+        // Rows of small blocks may end within a chunk, and start at odd places.
+        const int n_in = ggml_blck_size(type) == kChunk ? 768 : 576;
+        for (int n_tokens : {1, 11}) check_projection(n_in, n_tokens, {{type, 37}});
+    }
+});
+
+const Check projection_shapes("projections of many shapes", [] {
+    for (int n_tokens : {1, 2, 4, 5, 8, 9, 17, 32, 33, 64, 65, 130}) {
+        check_projection(256, n_tokens,
+                         {{kQ6, 131}, {kQ4, 8}, {GGML_TYPE_F32, 1}, {GGML_TYPE_IQ4_XS, 20}});
+    }
+    for (int n_tokens : {1, 3, 100}) {
+        check_projection(512, n_tokens, {{kQ4, 1300}, {kQ8, 300}});
+        check_projection(64, n_tokens, {{GGML_TYPE_MXFP4, 9}});
+    }
+    for (int n_tokens : {2, 9}) {
+        check_projection(17408, n_tokens, {{kQ8, 18}});
+        check_projection(5120, n_tokens, {{GGML_TYPE_F32, 9}, {kQ6, 17}});
+    }
+});
+
+const Check projection_ranges("projections of huge and tiny inputs", [] {
+    for (int n_tokens : {1, 9}) {
+        for (float size : {1e7f, 1e-9f}) check_projection(512, n_tokens, {{kQ4, 16}}, size);
+    }
+});
+
+const Check mixture_types("experts of every type", [] {
+    constexpr int kCount = std::size(kTypes);
+    for (int i = 0; i < kCount; ++i) {
+        const auto type = [&](int step) { return kTypes[(i + step) % kCount]; };
+        const MlpShape routed{256, type(0), type(i % 2), type(3)};
+        for (int n_tokens : {1, 5}) {
+            check_mixture(n_tokens, {256, 2, 1, routed, {256, type(7), type(8), type(10)}});
+        }
+    }
+});
+
+const Check mixture_shapes("experts of many shapes", [] {
+    const MlpShape narrow{64, kQ4, kQ4, kQ8}, wide{576, kQ6, kQ6, GGML_TYPE_Q4_0};
+    for (int n_tokens : {1, 3, 40, 150}) check_mixture(n_tokens, {256, 5, 2, narrow, wide});
+    for (int n_tokens : {2, 7}) {
+        check_mixture(n_tokens, {256, 3, 3, wide});
+        check_mixture(n_tokens, {320, 40, 4, {128, kQ8, kQ8, kQ8}, {64, kQ8, kQ8, kQ8}});
+    }
+    check_mixture(1, {2560, 512, 10, narrow, narrow});
+});
+
+const Check mixture_extremes("experts at the extremes", [] {
+    const MlpShape mlp{256, kQ4, kQ4, kQ6};
+    for (int n_tokens : {1, 5}) {
+        check_mixture(n_tokens, {256, 4, 2, mlp, mlp, 300});     // SwiGLUs beyond a half's range
+        check_mixture(n_tokens, {256, 37, 3, mlp, {}, 1, 0});    // all logits tie
+        check_mixture(n_tokens, {256, 5, 2, mlp, mlp, 1, NAN});  // the choice must stay in range
+    }
+});
+
+#ifndef QN_EMULATED
+const Check full_size("products at full size", [] {
+    for (int n_tokens : {1, 4, 16, 200, 1000}) {
+        check_projection(2048, n_tokens, {{kQ6, 8192}, {kQ4, 4096}, {kQ4, 64}});
+        check_projection(4096, n_tokens, {{kQ4, 2048}});
+        check_projection(2048, n_tokens, {{GGML_TYPE_F32, 512}, {GGML_TYPE_F32, 1}});
+    }
+    const MlpShape routed{512, kQ4, kQ4, kQ6}, shared{512, kQ8, kQ8, kQ8};
+    for (int n_tokens : {1, 16, 50}) check_mixture(n_tokens, {2048, 512, 10, routed, shared});
+    check_mixture(300, {2048, 9, 2, routed, shared});
+});
+#endif
+
+const Check swiglu("swiglu", [] {
+    constexpr int kWidth = 1100, kTokens = 3;
+    const Tokens gate(kWidth, kTokens, 4), up(kWidth, kTokens), scale(1, kTokens);
+    for (bool scaled : {false, true}) {
+        const Buffer<float> y(kWidth * kTokens);
+        launch_swiglu(gate.rows(), up.rows(), scaled ? scale.rows() : TokenRows{},
+                      {y.data(), kWidth}, kWidth, kTokens, nullptr);
+        Vector want;
+        for (int t = 0; t < kTokens; ++t) {
+            const Vector g = gate[t], u = up[t];
+            const double factor = scaled ? sigmoid(scale[t][0]) : 1;
+            for (int i = 0; i < kWidth; ++i) want.push_back(g[i] * sigmoid(g[i]) * u[i] * factor);
+        }
+        expect_close(scaled ? "with a scale" : "without", y.read(), want, 1e-6);
+    }
+});
+
+void check_candidates(int n_vocab, int count, float mean) {
+    constexpr int kRows = 2;
+    const Tokens logits(n_vocab, kRows, 3, mean);
+    const Buffer<Candidate> y(kRows * count);
+    const Selection s{logits.rows(), kRows, n_vocab, count, y.data()};
+    const Buffer<uint8_t> workspace(selection_workspace(s));
+    launch_selection(s, workspace.data(), nullptr);
+    const std::vector<Candidate> got = y.read();
+    bool same = true;
+    for (int row = 0; row < kRows; ++row) {
+        const Vector scores = logits[row];
+        std::vector<int> want = best(scores, count);
+        std::sort(want.begin(), want.end());
+        for (int i = 0; i < count; ++i) {
+            const Candidate& c = got[row * count + i];
+            same &= c.token == want[i] && c.logit == scores[want[i]];
+        }
+    }
+    expect(join(count, " of ", n_vocab, " logits around ", mean), same);
+}
+
+const Check candidates("candidates", [] {
+    // Around 3e7, floats are so sparse that most of them tie.
+    for (float mean : {0.f, -3e7f}) {
+        for (int count : {1, 40, 1024}) check_candidates(20500, count, mean);
+        check_candidates(7, 7, mean);
+    }
+});
+
+}  // namespace
+}  // namespace qn::cuda

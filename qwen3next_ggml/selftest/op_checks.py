@@ -74,7 +74,7 @@ def check_ops(weights: Weights, recording: Recording, whole_model: bool = False)
             check.dense(check["mixed"], feed_forward)
         x = check["out"]
     check.prefix = ""
-    check.norm_project(ref.rms_norm(x, weights.output_norm), logits=weights.output)
+    check.product("output", "logits", weights.output, ref.rms_norm(x, weights.output_norm))
 
     check.untraced_logits(UNTRACED, check["logits"])
     if whole_model:
@@ -105,21 +105,22 @@ class _Checker:
 
     # ---- The ops ----
 
+    def product(self, op: str, name: str, w: Matrix, x: Array, actual: Array | None = None) -> None:
+        self.compare(op, name, w(x), noise.product(x, w.type, self._on_cpu), actual)
+
     def norm_project(self, h: Array, **matrices: Matrix) -> None:
         for name, w in matrices.items():
-            self.compare("norm_project", name, w(h), noise.product(h, w.type, self._on_cpu))
+            self.product("norm_project", name, w, h)
 
     def project_add(self, x: Array, w: Matrix, residual: Array) -> None:
-        allowed = noise.product(x, w.type, self._on_cpu)
-        self.compare("project_add", "mixed", w(x), allowed, self["mixed"] - residual)
+        self.product("project_add", "mixed", w, x, self["mixed"] - residual)
 
     def delta_layer(self, x: Array, w: DeltaWeights) -> None:
         h = ref.rms_norm(x, w.norm)
         self.norm_project(h, qkv=w.qkv, z=w.z)
         beta, alpha = np.split(self["gates"], 2, axis=1)
-        for name, matrix, actual in (("beta", w.beta, beta), ("alpha", w.alpha, alpha)):
-            allowed = noise.product(h, matrix.type, self._on_cpu)
-            self.compare("norm_project", name, matrix(h), allowed, actual)
+        self.product("norm_project", "beta", w.beta, h, beta)
+        self.product("norm_project", "alpha", w.alpha, h, alpha)
 
         # Each output comes from two products with the state, one after the other.
         allowed = 2 * (noise.F32 if self._on_cpu else noise.TENSOR_CORES)

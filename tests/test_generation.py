@@ -185,11 +185,11 @@ def test_dropped_reasoning_resumes_at_the_replys_start(model):
     template = (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n"
         "{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
-        "<|im_start|>assistant\n<think>\n"
+        "<|im_start|>assistant\n<think>"
     )
     messages = conversation(3)
     first = model.chat(messages, chat_template=template, **GREEDY)
     messages += [assistant(first.text + "</think>answer"), user("next")]
-    header = len(model.tokenize("<|im_start|>assistant\n<think>\n"))
+    header = len(model.tokenize("<|im_start|>assistant\n<think>"))
     timings = model.chat(messages, chat_template=template, **GREEDY).timings
     assert timings.cached_tokens == first.timings.prompt_tokens - header

@@ -52,7 +52,7 @@ assert not heavy, heavy
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_llama_cpp_shares_our_copy_of_its_libraries():
+def test_llama_cpp_shares_our_copy_of_its_libraries_and_stays_quiet(light_path):
     script = """
 import os, sys, qwen3next_ggml as qn
 qn.devices()
@@ -60,8 +60,10 @@ assert "llama_cpp" not in sys.modules
 import llama_cpp
 mapped = {line.split()[-1] for line in open("/proc/self/maps") if "libggml" in line}
 assert len({os.path.dirname(path) for path in mapped}) == 1, mapped
+qn.Model(sys.argv[1], "cpu")
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    result = subprocess.run([sys.executable, "-c", script, light_path], capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
 
 
 def test_every_public_name_resolves():

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/handles.h"
+#include "base/log.h"
 
 using namespace qn;
 
@@ -30,6 +31,7 @@ LoadedModel::LoadedModel(const char* path, const qn_model_options& options)
 }
 
 qn_status qn_model_open(const char* path, const qn_model_options* options, qn_model** model) {
+    capture_library_logs();  // again: importing llama_cpp replaces the callback
     return guarded([&] {
         local_devices();  // starts ggml, and captures its log before the file is read
         *model = new qn_model{std::make_shared<LoadedModel>(path, *options)};

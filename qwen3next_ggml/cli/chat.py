@@ -82,8 +82,7 @@ class Chat:
         """Runs until the input ends. A script's first error ends it too, with that error."""
         interactive = sys.stdin.isatty()
         if interactive:
-            with contextlib.suppress(ImportError):  # Windows consoles edit lines by themselves
-                importlib.import_module("readline")
+            _enable_line_editing()
             note("Type a message, or /help.")
         while True:
             try:
@@ -157,6 +156,14 @@ class Chat:
                 note(f"Loaded {len(messages)} messages.")
             case _:
                 raise SessionFileError(f"{path} holds no conversation: /save did not write it.")
+
+
+def _enable_line_editing() -> None:
+    with contextlib.suppress(ImportError):  # Windows consoles edit lines by themselves
+        readline = importlib.import_module("readline")
+        if "libedit" not in (readline.__doc__ or ""):
+            # Python turns this off, and each line of pasted code would be a message of its own.
+            readline.parse_and_bind("set enable-bracketed-paste on")
 
 
 def _read_message(interactive: bool) -> str:

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 
 #include "base/error.h"
 #include "harness.h"
@@ -44,6 +45,11 @@ void normalize(double* x, int n, double divisor) {
     double squares = 0;
     for (int i = 0; i < n; ++i) squares += x[i] * x[i];
     for (int i = 0; i < n; ++i) x[i] /= std::sqrt(squares / divisor + 1e-6);
+}
+
+template <class T>
+double inner(const Doubles& a, const std::vector<T>& b) {
+    return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
@@ -211,6 +217,31 @@ struct Rule {
         expect_close(final_state, expected_state, kTolerance, what + ": state");
     }
 
+    // Each operand's gradient must give the slope of the float64 loss in a random direction.
+    void check_gradients(Isa isa, const std::string& what) {
+        Floats d_out = uniform(v.size());
+        const Floats d_state = uniform(state.size());
+        Rule d = *this;
+        DeltaBackwardArgs call = {args(), d_state.data(), d.args().in, d.state.data()};
+        call.rule.out = array(d_out, heads.n_value, heads.value_dim);
+        run(delta_backward_kernel(isa), call, 1, 1);
+
+        const std::vector<Doubles> gradients = d.operands();
+        for (size_t which = 0; which < gradients.size(); ++which) {
+            const Doubles& gradient = gradients[which];
+            const Floats direction = uniform(gradient.size());
+            const auto loss = [&](double step) {
+                std::vector<Doubles> x = operands();
+                for (size_t i = 0; i < direction.size(); ++i) x[which][i] += step * direction[i];
+                const auto [out, last] = expected(x);
+                return inner(out, d_out) + inner(last, d_state);
+            };
+            const double error = inner(gradient, direction) - (loss(1e-6) - loss(-1e-6)) / 2e-6;
+            expect(std::abs(error) <= kTolerance * std::sqrt(inner(gradient, gradient)),
+                   join(what, ": the slope of operand ", which, " is off by ", error));
+        }
+    }
+
     DeltaHeads heads;
     int n_tokens;
     Floats q, k, v, g, beta, state;
@@ -249,4 +280,11 @@ QN_TEST(delta_rule_on_hard_inputs) {
     for (size_t i = 0; i < rule.k.size(); ++i) rule.k[i] = rule.k[i % kSmall.key_width()];
     rule.beta.assign(rule.beta.size(), 1);
     rule.check(isa, "identical keys");
+}
+
+QN_TEST(delta_rule_gradients) {
+    for (int n_tokens : {1, 16, 17, 64, 65, 150}) {
+        Rule(kSmall, n_tokens).check_gradients(isa, join(n_tokens, " tokens"));
+    }
+    Rule(kOdd, 70).check_gradients(isa, "odd shapes");
 }

@@ -48,9 +48,13 @@ struct ChunkValues {
     void find_w(const ChunkKeys& keys, Matrix state, int column, int count);
     void find_u(int column, int count);
     void find_o(const ChunkKeys& keys, Matrix state, int column, int count);
-    // Calls ahead.fetch() once for each block of rows in each panel.
     void find_state(const ChunkKeys& keys, Matrix state, Matrix next, int column, int count,
                     Lookahead& ahead) const;
+
+    // An update of the state fetches ahead once for each block of rows in each panel.
+    void pace(const ChunkKeys& keys, Lookahead& ahead) const {
+        ahead.pace(width / kPanel * (keys.width / kBlock));
+    }
 
     const float* d() const { return decay.at[kChunk - 1]; }
 

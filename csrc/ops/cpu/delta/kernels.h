@@ -81,6 +81,14 @@ struct DeltaRuleArgs {
     bool state_transposed;
 };
 
+// The gradients of the rule's operands, from those of its results. A task must have a whole group.
+struct DeltaBackwardArgs {
+    DeltaRuleArgs rule;          // `out` holds the output's gradient, and final_state is not used
+    const float* d_final_state;  // null for zeros
+    DeltaOperands gradients;
+    float* d_initial_state;  // null if unwanted
+};
+
 inline constexpr float kDeltaNormEps = 1e-6f;
 
 // Scratch memory starts on a cache line, and its size is a whole number of them.
@@ -92,5 +100,6 @@ struct DeltaKernel {
 
 QN_KERNEL_TABLE(DeltaKernel<DeltaNetArgs>, delta_net_kernel)
 QN_KERNEL_TABLE(DeltaKernel<DeltaRuleArgs>, delta_rule_kernel)
+QN_KERNEL_TABLE(DeltaKernel<DeltaBackwardArgs>, delta_backward_kernel)
 
 }  // namespace qn::cpu

@@ -129,7 +129,7 @@ void Scan::advance(int head, const StateEnds& ends, Lookahead& ahead) {
     }
     pad(values, n_tokens_);
     values.prepare(keys);
-    ahead.pace(values.width / kPanel * (keys.width / kBlock));
+    values.pace(keys, ahead);
     // A panel of the state stays in the first-level cache for all its three products.
     for (int column = 0; column < values.width; column += kPanel) {
         values.find_w(keys, s, column, kPanel);

@@ -1,6 +1,7 @@
 """Times what Python adds to each generated token."""
 
 import argparse
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -14,19 +15,23 @@ TARGET_SECONDS = 50e-6
 
 
 class TimedLibrary:
-    """Stands in for the native library, and adds up the time that its heavy calls take."""
+    """Stands in for the native library, and notes the time spent outside it between two steps."""
 
     def __init__(self, library: Any) -> None:
-        self.seconds = 0.0
+        self.gaps: list[float] = []
+        self._gap = self._returned = 0.0
         vars(self).update({name: getattr(library, name) for name in dir(library)})
-        for name in ("qn_eval", "qn_sample", "qn_logits", "qn_state_read"):
-            setattr(self, name, self._timed(getattr(library, name)))
+        for name in ("qn_eval", "qn_sample", "qn_logits"):
+            setattr(self, name, self._timed(getattr(library, name), ends_gap=name == "qn_eval"))
 
-    def _timed(self, function: Callable[..., int]) -> Callable[..., int]:
+    def _timed(self, function: Callable[..., int], ends_gap: bool) -> Callable[..., int]:
         def call(*arguments: Any) -> int:
-            began = time.perf_counter()
+            self._gap += time.perf_counter() - self._returned
+            if ends_gap:
+                self.gaps.append(self._gap)
+                self._gap = 0.0
             status = function(*arguments)
-            self.seconds += time.perf_counter() - began
+            self._returned = time.perf_counter()
             return status
 
         return call
@@ -54,11 +59,10 @@ def main() -> int:
         costs = []
         for work in (stream, evaluate):
             session.reset()
-            library.seconds, began = 0.0, time.perf_counter()
+            library.gaps.clear()
             work()
-            costs.append((time.perf_counter() - began - library.seconds) / args.tokens)
-            native = library.seconds / args.tokens
-            print(f"{work.__name__}: {costs[-1] * 1e6:.1f} µs a token (native: {native:.4f} s)")
+            costs.append(statistics.median(library.gaps))
+            print(f"{work.__name__}: {costs[-1] * 1e6:.1f} µs a token (median)")
     return int(max(costs) > TARGET_SECONDS)
 
 

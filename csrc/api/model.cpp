@@ -31,9 +31,9 @@ LoadedModel::LoadedModel(const char* path, const qn_model_options& options)
 }
 
 qn_status qn_model_open(const char* path, const qn_model_options* options, qn_model** model) {
-    capture_library_logs();  // again: importing llama_cpp replaces the callback
     return guarded([&] {
-        local_devices();  // starts ggml, and captures its log before the file is read
+        local_devices();         // starts ggml
+        capture_library_logs();  // each time, since importing llama_cpp replaces the callback
         *model = new qn_model{std::make_shared<LoadedModel>(path, *options)};
     });
 }

@@ -145,8 +145,8 @@ class Chat:
         if options["seed"] is not None:  # or a retry would repeat the reply
             options = options | {"seed": (options["seed"] + self._retries) % 2**32}
         stream = self._session.stream(messages, system=self._system, **options)
-        running.print_reply(stream, self._progress, end="\n")
-        self._messages = [*messages, {"role": "assistant", "content": stream.reply.text}]
+        if running.print_reply(stream, self._progress, end="\n") or stream.reply.tokens:
+            self._messages = [*messages, {"role": "assistant", "content": stream.reply.text}]
         running.print_timings(stream.reply, self._session.n_ctx)
 
     def _load(self, path: Path) -> None:

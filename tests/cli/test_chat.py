@@ -1,5 +1,6 @@
 import io
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -94,6 +95,12 @@ def test_ctrl_c_stops_the_reply_and_keeps_what_was_said(chat, monkeypatch):
     said = requests[1][0][1]
     assert said and out.startswith(said + "\n")
     assert err.count("stopped") == 2
+
+
+def test_ctrl_c_before_the_reply_takes_the_message_back(chat, monkeypatch):
+    monkeypatch.setattr(Generation, "start", Mock(side_effect=KeyboardInterrupt))
+    _, requests = chat(["a", "b"], terminal=True)
+    assert [messages for messages, _ in requests] == [["a"], ["b"]]
 
 
 MISTAKES = ["/undo", "/retry", "/load absent", "/save", "/sav x", "1" * 99]

@@ -59,7 +59,7 @@ void qn_model_describe(const qn_model* handle, qn_model_info* info) {
     info->eos_token = loaded.tokenizer ? loaded.tokenizer->eos() : -1;
     info->add_bos = loaded.tokenizer && loaded.tokenizer->adds_bos();
     for (const auto& [name, tensor] : loaded.file.tensors()) {
-        info->n_params += tensor.size / ggml_type_size(tensor.type) * ggml_blck_size(tensor.type);
+        info->n_params += tensor.ne[0] * tensor.ne[1] * tensor.ne[2] * tensor.ne[3];
         info->weight_bytes += tensor.size;
     }
     info->weight_bytes_per_token = model.weight_bytes_per_token();

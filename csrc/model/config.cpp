@@ -57,18 +57,37 @@ private:
     std::string prefix_;
 };
 
-std::vector<bool> read_layer_kinds(const Keys& keys) {
+// The layers of the main pass, which leave out the prediction blocks.
+size_t read_layer_count(const Keys& keys, const GgufFile& file, int interval) {
     const int n_block = keys.integer("block_count", 1, kMaxLayers);
-    const size_t n_layer = n_block - keys.integer("nextn_predict_layers", 0, n_block - 1, 0);
+    const int n_main = n_block - keys.integer("nextn_predict_layers", 0, n_block - 1, 0);
+    // Some files declare a prediction block that they neither have nor count. Their last blocks
+    // are ordinary ones, which complete a round of layer kinds.
+    const bool predicts =
+        std::any_of(file.tensors().begin(), file.tensors().end(),
+                    [](auto& named) { return named.first.find(".nextn.") != std::string::npos; });
+    const bool uncounted = !predicts && n_block % interval == 0 && n_main % interval != 0 &&
+                           file.find(join("blk.", n_block - 1, ".attn_norm.weight"));
+    return uncounted ? n_block : n_main;
+}
+
+std::vector<bool> read_layer_kinds(const Keys& keys, const GgufFile& file) {
+    const int interval = keys.integer("full_attention_interval", 1, INT_MAX, 4);
+    const size_t n_layer = read_layer_count(keys, file, interval);
     const std::vector<double> recurrent = keys.file.numbers(keys("attention.recurrent_layers"));
     if (!recurrent.empty() && recurrent.size() < n_layer) {
         throw keys.file.error("has ", recurrent.size(), " entries in ",
                               keys("attention.recurrent_layers"), " for ", n_layer, " layers.");
     }
-    const int interval = keys.integer("full_attention_interval", 1, INT_MAX, 4);
+    // Ollama marks the recurrent layers by giving them no KV heads.
+    const std::vector<double> n_kv = keys.file.numbers(keys("attention.head_count_kv"));
+    const bool marked =
+        n_kv.size() >= n_layer && std::count(n_kv.begin(), n_kv.begin() + n_layer, 0) > 0;
     std::vector<bool> is_delta(n_layer);
     for (size_t i = 0; i < n_layer; ++i) {
-        is_delta[i] = recurrent.empty() ? (i + 1) % interval != 0 : recurrent[i] != 0;
+        is_delta[i] = !recurrent.empty() ? recurrent[i] != 0
+                      : marked           ? n_kv[i] == 0
+                                         : (i + 1) % interval != 0;
     }
     return is_delta;
 }
@@ -120,7 +139,8 @@ AttentionHeads read_attention_heads(const Keys& keys, const Config& config) {
 
 }  // namespace
 
-Config read_config(const Metadata& metadata) {
+Config read_config(const GgufFile& file) {
+    const Metadata& metadata = file.metadata();
     Config config{};
     const std::string name = metadata.text("general.architecture").value_or("");
     if (name != "qwen3next" && name != "qwen35moe" && name != "qwen35") {
@@ -136,7 +156,7 @@ Config read_config(const Metadata& metadata) {
     config.n_embd = keys.integer("embedding_length", 1, kMaxWidth);
     config.n_ctx_train = keys.integer("context_length", 1, INT_MAX);
     config.eps = keys.positive("attention.layer_norm_rms_epsilon");
-    config.is_delta = read_layer_kinds(keys);
+    config.is_delta = read_layer_kinds(keys, file);
     config.delta = read_delta_heads(keys, /*tiled=*/name != "qwen3next");
     config.conv_kernel = keys.integer("ssm.conv_kernel", 2, kMaxConvKernel);
     config.attention = read_attention_heads(keys, config);

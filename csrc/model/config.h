@@ -33,6 +33,6 @@ struct Config {
     int n_layer() const { return int(is_delta.size()); }
 };
 
-Config read_config(const Metadata& metadata);
+Config read_config(const GgufFile& file);
 
 }  // namespace qn

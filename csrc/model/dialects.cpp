@@ -245,6 +245,11 @@ private:
             throw file.error("has the tensor ", tensor.name, " in the shape ", describe(tensor.ne),
                              ", but its keys call for ", describe(expected), '.');
         }
+        if (tensor.type == kUnknownType) {
+            throw file.error("has the tensor ", tensor.name,
+                             " in a type that this release does not know. It comes from another "
+                             "version of llama.cpp, or from a fork.");
+        }
         if (!is_weight_type(tensor.type)) {
             throw file.error("has the tensor ", tensor.name, " in the type ",
                              ggml_type_name(tensor.type), ", which cannot hold weights.");

@@ -1,11 +1,9 @@
 #include "model/gguf_file.h"
 
 #include <algorithm>
+#include <climits>
 #include <cstdio>
-#include <cstring>
-#include <filesystem>
-
-#include "base/log.h"
+#include <set>
 
 namespace qn {
 namespace {
@@ -38,47 +36,31 @@ std::vector<std::string> shard_paths(const std::string& path, const Metadata& me
 GgufFile::GgufFile(const std::string& path) {
     const Metadata named = add_shard(path);
     const std::vector<std::string> paths = shard_paths(path, named);
+    std::set<int> counts;
     for (size_t i = 0; i < paths.size(); ++i) {
         const Metadata shard = paths[i] == path ? named : add_shard(paths[i]);
         if (i == 0) metadata_ = shard;
-        if (paths.size() > 1 && size_t(shard.integer("split.no", 0, kMaxShards)) != i) {
+        if (paths.size() == 1) return;
+        if (size_t(shard.integer("split.no", 0, kMaxShards)) != i) {
             throw shard.error("is not shard ", i + 1, " of this set. Download it again.");
         }
+        counts.insert(shard.integer("split.tensors.count", 0, INT_MAX, 0));
+    }
+    // Shards disagree on the count while they are being repaired in place, and still run.
+    if (const size_t count = *counts.begin();
+        counts.size() == 1 && count && count != tensors_.size()) {
+        throw metadata_->error("declares ", count, " tensors, but its shards hold ",
+                               tensors_.size(), '.');
     }
 }
 
 Metadata GgufFile::add_shard(const std::string& path) {
     const MappedFile& file = shards_.emplace_back(path);
-    if (file.size() < 4 || std::memcmp(file.data(), GGUF_MAGIC, 4) != 0) {
-        throw Error(QN_MODEL_FILE_ERROR, path, " is not a GGUF file.");
-    }
-    take_library_errors();
-    const gguf_context* header =
-        headers_.emplace_back(gguf_init_from_buffer(file.data(), file.size(), {true, nullptr}))
-            .get();
-    if (!header) {
-        throw Error(QN_MODEL_FILE_ERROR, path, " has a damaged header: ", take_library_errors());
-    }
-    const Metadata metadata(header, path);
-    const size_t start = gguf_get_data_offset(header);
-    for (int64_t id = 0; id < gguf_get_n_tensors(header); ++id) {
-        const size_t offset = gguf_get_tensor_offset(header, id);
-        FileTensor tensor{gguf_get_tensor_name(header, id),
-                          gguf_get_tensor_type(header, id),
-                          {},
-                          nullptr,
-                          gguf_get_tensor_size(header, id),
-                          &file};
-        if (start > file.size() || offset > file.size() - start ||
-            tensor.size > file.size() - start - offset) {
-            throw metadata.error("is truncated: its ", human_bytes(file.size()),
-                                 " end before the tensor ", tensor.name,
-                                 " does. Download it again.");
-        }
-        tensor.data = file.data() + start + offset;
-        std::copy_n(gguf_get_tensor_ne(header, id), GGML_MAX_DIMS, tensor.ne.begin());
+    Header header = read_header(file, path);
+    const Metadata metadata(headers_.emplace_back(std::move(header.keys)).get(), path);
+    for (const FileTensor& tensor : header.tensors) {
         if (!tensors_.emplace(tensor.name, tensor).second) {
-            throw metadata.error("repeats the tensor ", tensor.name, " of another shard.");
+            throw metadata.error("repeats the tensor ", tensor.name, '.');
         }
     }
     return metadata;

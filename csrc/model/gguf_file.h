@@ -1,29 +1,16 @@
 // A GGUF file or a set of shards: its keys, and its tensors where they lie in the mapping.
 #pragma once
 
-#include <ggml-cpp.h>
-
-#include <array>
 #include <deque>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "model/header.h"
 #include "model/mapped_file.h"
 #include "model/metadata.h"
 
 namespace qn {
-
-struct FileTensor {
-    std::string name;
-    ggml_type type;
-    std::array<int64_t, GGML_MAX_DIMS> ne;
-    const char* data;  // checked to lie within the shard
-    size_t size;
-    const MappedFile* shard;
-
-    size_t row_bytes() const { return ggml_row_size(type, ne[0]); }
-};
 
 class GgufFile {
 public:

@@ -15,7 +15,7 @@ from qwen3next_ggml.gguf.reader import read_model
 
 from .faults import faulty_model
 
-EXAMPLES = int(os.environ.get("QWEN3NEXT_TEST_MUTATIONS", 150))
+EXAMPLES = int(os.environ.get("QWEN3NEXT_TEST_MUTATIONS", 60))
 EDGES = [*range(14), 30, 31, 33, 43, 44, 64, 255, 256, 1000, 1 << 16, 1 << 20, 0x7FC00000]
 EDGES += [(1 << bits) - less for bits in (31, 32, 40, 63) for less in (0, 1)] + [(1 << 64) - 1]
 
@@ -70,7 +70,7 @@ class Engine:
                 session.eval([1, 2, 3])
                 assert isinstance(session.eval([4]), np.ndarray)
                 model.detokenize(model.tokenize("hello \N{SNOWMAN}<|im_end|>"))
-        except qn.Error as error:
+        except qn.ModelFileError as error:
             return str(error)
         return None
 

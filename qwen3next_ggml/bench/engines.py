@@ -1,6 +1,8 @@
 """Our engine and llama.cpp's library, each timed in a child process."""
 
+import contextlib
 import logging
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,6 +53,16 @@ class LibraryEngine:
         if self._process:
             self._process.close()
         self._process = self._load = None
+
+
+@contextlib.contextmanager
+def library_engine(name: str, timer: Callable[[Case, Path], object]) -> Iterator[LibraryEngine]:
+    with tempfile.TemporaryDirectory(prefix="qwen3next-bench-") as snapshots:
+        engine = LibraryEngine(name, timer, Path(snapshots))
+        try:
+            yield engine
+        finally:
+            engine.release()
 
 
 class PeerTimer(Timer[_peer.PeerContext]):

@@ -1,6 +1,5 @@
 """llama.cpp timed by its own programs, llama-bench and llama-batched-bench."""
 
-import json
 import logging
 import re
 import shutil
@@ -20,6 +19,7 @@ from .readers import json_records
 log = logging.getLogger(__name__)
 
 _IDENTITY = ("build_commit", "build_number", "cpu_info", "gpu_info", "backends", "model_type")
+_LEAST_CONTEXT = 256  # llama-batched-bench aborts if its warm-up does not fit
 _ALL_LAYERS = 999  # older builds take no negative count
 
 
@@ -30,6 +30,7 @@ class ExecutableEngine:
         self._bench = _find(path / "llama-bench" if path.is_dir() else path)
         if any(case.n_seqs > 1 for case in cases):
             self._batched_bench = _find(self._bench.with_name("llama-batched-bench"))
+        self._build: dict[str, str | int] = {"build_commit": "unknown"}  # llama-bench tells it
         usage = subprocess.run([self._bench, "--help"], capture_output=True, check=False)
         self._flags = set(
             re.findall(r"(?<![\w-])--?[a-z][\w-]*", _text(usage.stdout + usage.stderr))
@@ -87,6 +88,7 @@ class ExecutableEngine:
                 fields = {
                     name: LLAMA_BENCH[name](record[name]) for name in _IDENTITY if name in record
                 }
+                self._build["build_commit"] = fields.get("build_commit", "unknown")
                 yield test, Run(samples=record["samples_ns"], fields=fields)
             else:
                 yield test, failure
@@ -96,7 +98,8 @@ class ExecutableEngine:
     ) -> Iterator[tuple[Case, Run | Error]]:
         arguments = ["-npp", str(case.n_depth), "-ntg", str(case.n_gen)]
         arguments += ["-npl", ",".join([str(case.n_seqs)] * (effort.warm_up + effort.repetitions))]
-        arguments += ["-c", str(case.context * case.n_seqs), "--output-format", "jsonl"]
+        arguments += ["-c", str(max(case.context, _LEAST_CONTEXT) * case.n_seqs)]
+        arguments += ["--output-format", "jsonl"]
         switches = {
             "no_host": "--no-host",
             "repack": "--no-repack",
@@ -107,9 +110,10 @@ class ExecutableEngine:
                 [switches[setting]] if setting in switches else [FLAGS[setting], str(value)]
             )
         output, failure = _call(self._batched_bench, [*self._common(case, ","), *arguments])
-        lines = re.findall(r'\{"n_kv_max".*\}', output)[effort.warm_up :]
-        samples = [round(json.loads(line)["t_tg"] * 1e9) for line in lines]
-        yield case, Run(samples, fields={"build_commit": "unknown"}) if samples else failure
+        # Without a prompt its lines hold a bare nan, so they are not JSON.
+        seconds = re.findall(r'"t_tg": ([\d.]+)', output)[effort.warm_up :]
+        samples = [round(float(time) * 1e9) for time in seconds]
+        yield case, Run(samples, fields=self._build) if samples else failure
 
     def _common(self, case: Case, separator: str) -> list[str]:
         """The settings that are always spelled out, as their defaults differ between builds."""

@@ -59,7 +59,7 @@ def paired_rows(
     loaded = _loaded(runs)
     theirs = _row(rival, rival_runs, loaded, runs[0].step_bytes)
     theirs.update(rival_runs[0].fields, engine=PEER, searched=True)
-    ratio = speed_up(_speed(case, runs), _speed(rival, rival_runs))
+    ratio = speed_up(speed_of_runs(case, runs), speed_of_runs(rival, rival_runs))
     ours = our_row(case, runs, searched)
     ours.update(
         peer_ts=theirs["avg_ts"],
@@ -72,7 +72,7 @@ def paired_rows(
 
 def _row(case: Case, runs: Sequence[Run], loaded: Loaded, step_bytes: int | None) -> Row:
     samples = [sample for run in runs for sample in run.samples]
-    times, speed = Sample.of(samples), _speed(case, runs)
+    times, speed = Sample.of(samples), speed_of_runs(case, runs)
     steps = [step for run in runs for step in run.steps]
     row = dict.fromkeys(FIELDS) | _FIXED | loaded.fields | description(case.model)
     row.update({name: value for name, value in asdict(case).items() if name in FIELDS})
@@ -103,6 +103,8 @@ def _row(case: Case, runs: Sequence[Run], loaded: Loaded, step_bytes: int | None
         samples_ns=samples,
         samples_ts=[round(case.tokens * 1e9 / sample, 3) for sample in samples],
     )
+    if any(name.startswith("rpc:") for name in loaded.devices):
+        row["backends"] = "RPC" if row["backends"] == "CPU" else f"{row['backends']},RPC"
     if step_bytes and not case.n_prompt and case.n_seqs == 1:
         row["gb_per_s"] = step_bytes * speed.repetitions.mean / 1e9
         if len(set(loaded.devices)) == 1 and not loaded.hybrid:
@@ -116,7 +118,7 @@ def _loaded(runs: Sequence[Run]) -> Loaded:
     return runs[0].loaded
 
 
-def _speed(case: Case, runs: Sequence[Run]) -> Speed:
+def speed_of_runs(case: Case, runs: Sequence[Run]) -> Speed:
     return Speed.of([[case.tokens * 1e9 / sample for sample in run.samples] for run in runs])
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from typing import Any
 from ..errors import Error
 from . import search
 from .cases import FIT, Case, Effort, Engine, Loaded, Run
-from .engines import LibraryEngine, PeerTimer
+from .engines import LibraryEngine, PeerTimer, library_engine
 from .executable import ExecutableEngine
 from .fields import OURS, PEER, Row
 from .ours import OurTimer
@@ -40,23 +39,13 @@ def our_engine(cases: Sequence[Case]) -> Iterator[LibraryEngine]:
         max(cases, key=lambda case: case.context * case.n_seqs),
         n_ubatch=max(case.n_ubatch for case in cases),
     )
-    with _library_engine(OURS, functools.partial(OurTimer, room=room)) as engine:
+    with library_engine(OURS, functools.partial(OurTimer, room=room)) as engine:
         yield engine
-
-
-@contextlib.contextmanager
-def _library_engine(name: str, timer: Callable[[Case, Path], object]) -> Iterator[LibraryEngine]:
-    with tempfile.TemporaryDirectory(prefix="qwen3next-bench-") as snapshots:
-        engine = LibraryEngine(name, timer, Path(snapshots))
-        try:
-            yield engine
-        finally:
-            engine.release()
 
 
 def run_alone(cases: Sequence[Case], effort: Effort, report: Report) -> None:
     with our_engine(cases) as engine:
-        for case, run in _measure(engine, cases, effort):
+        for case, run in measure(engine, cases, effort):
             report(our_row(case, [run]))
 
 
@@ -73,7 +62,7 @@ def run_beside_peer(
         if contest.executable:
             peer = ExecutableEngine(contest.executable, cases, contest.pinned)
         else:
-            peer = stack.enter_context(_library_engine(PEER, PeerTimer))
+            peer = stack.enter_context(library_engine(PEER, PeerTimer))
         for group in groups.values():
             alternate(ours, peer, group, effort, contest, report)
 
@@ -99,14 +88,14 @@ def alternate(
             seeded = replace(effort, seed=turn // 2)
             if side == "A":
                 peer.release()
-                for case, run in _measure(ours, cases, seeded):
+                for case, run in measure(ours, cases, seeded):
                     our_runs[case].append(run)
             else:
                 ours.release()
                 loaded = our_runs[cases[0]][0].loaded
                 assert loaded
                 rivals = rivals or _choose_rivals(peer, cases, loaded, contest)
-                for case, run in _measure(peer, list(rivals.values()), seeded):
+                for case, run in measure(peer, list(rivals.values()), seeded):
                     peer_runs[case].append(run)
     finally:  # an interrupted run reports the turns that it finished
         peer.release()
@@ -144,7 +133,7 @@ def _choose_rivals(
     return {case: best[start] for case, start in starts.items()}
 
 
-def _measure(engine: Engine, cases: Sequence[Case], effort: Effort) -> Iterator[tuple[Case, Run]]:
+def measure(engine: Engine, cases: Sequence[Case], effort: Effort) -> Iterator[tuple[Case, Run]]:
     for case, result in engine.measure(list(dict.fromkeys(cases)), effort):
         if isinstance(result, Error):
             raise result

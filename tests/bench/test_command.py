@@ -90,10 +90,10 @@ def test_tiers_share_a_table(bench):
 @pytest.mark.parametrize("peer", ["library", "executable"])
 def test_beside_the_peer(bench, request, tmp_path, peer):
     program = [request.getfixturevalue("llama_bench")] if peer == "executable" else []
-    flags = "-p 8 -n 4 -d 8 -npl 1,2 --rounds 1 --peer-set repack=0 -o jsonl -oe md --peer"
+    flags = "-p 8 -n 4 -d 0,8 -npl 1,2 --rounds 1 --peer-set repack=0 -o jsonl -oe md --peer"
     out, err = bench(flags, *program)
     rows = [json.loads(line) for line in out.splitlines()]
-    assert [row["engine"] for row in rows] == ["llama.cpp", "qwen3next-ggml"] * 3
+    assert [row["engine"] for row in rows] == ["llama.cpp", "qwen3next-ggml"] * 6
     for theirs, ours, cells in zip(rows[::2], rows[1::2], table_rows(err), strict=True):
         assert ours["speedup"] == pytest.approx(ours["avg_ts"] / theirs["avg_ts"])
         assert ours["speedup_low"] < ours["speedup"] < ours["speedup_high"]

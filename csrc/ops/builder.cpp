@@ -79,6 +79,12 @@ Tensor Builder::upload(Tensor weights, Tensor room) {
     return copy;
 }
 
+Tensor Builder::release_uploads(Tensor x) {
+    Tensor same = slice(x, 0, x->ne[0]);
+    nodes_.back().kind = Kind::release;
+    return same;
+}
+
 Tensor Builder::positions() {
     return once("positions", [&] {
         const int count = batch_.size();

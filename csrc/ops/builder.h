@@ -62,6 +62,7 @@ public:
         kernel,
         transfer,  // copies its source from the CPU to a GPU, or back
         upload,    // copies `weights` from RAM into its source, a scratch leaf on a GPU
+        release,   // a view that marks the last use of the weights uploaded so far
     };
 
     struct Node {
@@ -138,6 +139,9 @@ public:
 
     // `weights`, copied from RAM into `room` on the current device.
     Tensor upload(Tensor weights, Tensor room);
+
+    // x, which the last kernels that read uploaded weights have computed.
+    Tensor release_uploads(Tensor x);
 
     const Phase& phase_of(const Node& node) const { return phases_[node.phase]; }
     const std::vector<Phase>& phases() const { return phases_; }

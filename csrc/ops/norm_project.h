@@ -7,7 +7,8 @@
 namespace qn {
 
 // y[i] = W[i] rmsnorm(x)
-//   x [n_in, tokens]   W[i] [n_in, n_out[i]], one to four, any weight types   y[i] [n_out[i], tokens]
+//   x [n_in, tokens]   W[i] [n_in, n_out[i]], one to four, any weight types   y[i] [n_out[i],
+//   tokens]
 // The results may be slices of one tensor.
 struct NormProject {
     Tensor x;

@@ -133,33 +133,37 @@ Routing Ops::route(Tensor x, const ExpertWeights& w) {
 
 Tensor Ops::experts(Tensor x, const Routing& routing, const ExpertWeights& w) {
     const Device& here = builder_.device_of(x);
-    const int64_t n_tokens = x->ne[1];
     Experts op{x, w.norm, routing, w.n_used, w.routed, w.shared, x};
-    count_mlp(w.routed, n_tokens * w.n_used);
+    count_mlp(w.routed, x->ne[1] * w.n_used);
+    if (&tiers_.device_of(w.routed.up) == &here) return experts_beside(op, w);
 
-    if (&tiers_.device_of(w.routed.up) != &here) {
-        if (here.kind == DeviceKind::rpc ||
-            !is_worth_uploading(w, n_tokens, builder_.n_threads())) {
-            // Only what is too large for the GPU runs on the CPU.
-            const Device& cpu = cpu_device();
-            op.shared.reset();
-            op.residual = fetch(cpu, shared_expert(x, routing, w));
-            op.x = fetch(cpu, x);
-            op.norm = w.routed_norm;
-            op.routing = {fetch(cpu, routing.logits), nullptr};
-            return lower("experts_up", cpu, &Tier::experts, op);
-        }
+    if (here.kind != DeviceKind::rpc && is_worth_uploading(w, x->ne[1], builder_.n_threads())) {
         // Without a tuned tier ggml's scheduler runs the step, and it copies weights by itself.
-        if (tuned(here)) op.routed = upload(here, w.routed);
+        if (!tuned(here)) return experts_beside(op, w);
+        op.routed = upload(here, w.routed);
+        return builder_.release_uploads(experts_beside(op, w));
     }
 
+    // Only what is too large for the GPU runs on the CPU.
+    const Device& cpu = cpu_device();
+    op.shared.reset();
+    op.residual = fetch(cpu, shared_expert(x, routing, w));
+    op.x = fetch(cpu, x);
+    op.norm = w.routed_norm;
+    op.routing = {fetch(cpu, routing.logits), nullptr};
+    return lower("experts_up", cpu, &Tier::experts, op);
+}
+
+// On the device that holds the op's input.
+Tensor Ops::experts_beside(Experts op, const ExpertWeights& w) {
+    const Device& here = builder_.device_of(op.x);
     Tensor y = try_tuned("experts_up", here, &Tier::experts, op);
     if (!y && tuned(here)) {
         op.shared.reset();
-        op.residual = shared_expert(x, routing, w);
+        op.residual = shared_expert(op.x, op.routing, w);
         return lower("experts_up", here, &Tier::experts, op);
     }
-    count_mlp(w.shared, n_tokens);
+    count_mlp(w.shared, op.x->ne[1]);
     return y ? y : portable("experts_up", here, &Tier::experts, op);
 }
 

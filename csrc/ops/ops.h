@@ -84,6 +84,7 @@ private:
                  const Op& op);
 
     std::vector<Tensor> project(const char* name, NormProject op);
+    Tensor experts_beside(Experts op, const ExpertWeights& w);
     Tensor shared_expert(Tensor x, const Routing& routing, const ExpertWeights& w);
     Mlp upload(const Device& device, const Mlp& experts);
     Tensor fetch(const Device& device, Tensor x);

@@ -8,6 +8,7 @@
 #include "ops/portable/tier.h"
 
 #ifdef QN_CUDA
+#include "ops/cuda/gpu.h"
 #include "ops/cuda/tier.h"
 #include "runtime/cuda/runner.h"
 #endif

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "base/log.h"
 #include "ops/builder.h"
 
 namespace qn {
@@ -21,6 +22,17 @@ inline size_t index_of(const Backends& backends, const Device& device) {
     size_t index = 0;
     while (backends[index].device != &device) ++index;
     return index;
+}
+
+inline Error step_too_large(const Batch& batch) {
+    return Error(QN_DEVICE_ERROR, "There is too little memory for a micro-batch of ", batch.size(),
+                 " tokens (", take_library_errors(),
+                 "). Use a smaller n_ubatch, or on a GPU a larger n_cpu_moe.");
+}
+
+inline void check_step(ggml_status status) {
+    if (status == GGML_STATUS_SUCCESS) return;
+    throw Error(QN_DEVICE_ERROR, "A step failed on the device: ", take_library_errors());
 }
 
 // What each of a graph's phases took in the last run.

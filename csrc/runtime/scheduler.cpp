@@ -26,9 +26,7 @@ void Scheduler::plan(Builder& twin) {
     if (!ggml_backend_sched_reserve(scheduler_.get(), twin.graph())) {
         scheduler_.reset();
         capacity_ = 0;
-        throw Error(QN_DEVICE_ERROR, "There is too little memory for a micro-batch of ",
-                    twin.batch().size(), " tokens (", take_library_errors(),
-                    "). Use a smaller n_ubatch, or on a GPU a larger n_cpu_moe.");
+        throw step_too_large(twin.batch());
     }
 }
 
@@ -57,7 +55,7 @@ void Scheduler::assign(const Builder& builder) {
 void Scheduler::load(Builder& builder, bool profile) {
     assign(builder);
     if (!ggml_backend_sched_alloc_graph(scheduler_.get(), builder.graph())) {
-        throw Error(QN_DEVICE_ERROR, "A step could not be allocated: ", take_library_errors());
+        throw step_too_large(builder.batch());
     }
     builder_ = &builder;
     measured_.assign(builder.phases().size(), {});
@@ -95,10 +93,7 @@ void Scheduler::run(const int32_t* positions) {
         ggml_backend_tensor_set(input.tensor, staging_.data(), 0, size);
     }
     last_end_ = std::chrono::steady_clock::now();
-    if (ggml_backend_sched_graph_compute(scheduler_.get(), builder_->graph()) !=
-        GGML_STATUS_SUCCESS) {
-        throw Error(QN_DEVICE_ERROR, "A step failed on the device: ", take_library_errors());
-    }
+    check_step(ggml_backend_sched_graph_compute(scheduler_.get(), builder_->graph()));
 }
 
 size_t Scheduler::bytes_on(const Device& device) const {

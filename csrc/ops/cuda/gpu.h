@@ -19,6 +19,9 @@ struct Gpu {
     size_t shared_bytes;  // the most that one block can have
 };
 
+// Makes it this thread's current GPU.
+void select_gpu(int ordinal);
+
 const Gpu& current_gpu();
 
 // The grids that this thread has launched so far.

@@ -15,6 +15,7 @@ public:
     explicit CudaTier(int ordinal);
 
     const char* name() const override { return "cuda"; }
+    void activate() override;
 
     Tensor delta_rule(Builder&, const DeltaRule&) override;
     Tensor delta_net(Builder&, const DeltaNet&) override;
@@ -28,6 +29,7 @@ public:
     Tensor candidates(Builder&, const Candidates&) override;
 
 private:
+    int ordinal_;
     Counters counters_;
     std::shared_ptr<const Codebooks> codebooks_ = upload_codebooks();
 };

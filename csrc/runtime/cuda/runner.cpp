@@ -1,0 +1,246 @@
+#include "runtime/cuda/runner.h"
+
+#include <algorithm>
+#include <chrono>
+#include <optional>
+
+#include "base/log.h"
+#include "runtime/cuda/stamp.h"
+#include "runtime/cuda/uploader.h"
+#include "runtime/segments.h"
+
+namespace qn::cuda {
+namespace {
+
+using Kind = Builder::Kind;
+
+// One GPU's share of the runner.
+struct Lane {
+    Stream stream;
+    Buffer stamps;
+    std::optional<Uploader> uploader;
+};
+
+// A segment, and what running it has taught us.
+struct Stage {
+    Segment segment;
+    bool capturable;  // uploads need the host each time
+    GraphExec captured{};
+    std::vector<int> phases{};  // that end at its second, third, ... stamp
+};
+
+class Runner final : public Executor {
+public:
+    Runner(const Backends& backends, int n_threads) : backends_(backends), n_threads_(n_threads) {
+        for (size_t i = 0; i + 1 < backends.size(); ++i) {
+            select_gpu(backends[i].device->index);
+            lanes_[backends[i].device].stream = make_stream();
+        }
+    }
+
+    void load(Builder& builder, bool profile) override {
+        stages_.clear();
+        builder_ = &builder;
+        profile_ = profile;
+        n_runs_ = 0;
+        allocate();
+        measured_.assign(builder.phases().size(), {});
+        for (Segment& segment : cut_into_segments(builder, profile)) {
+            bool capturable = true;
+            for (size_t i = segment.first; i < segment.end; ++i) {
+                const Builder::Node& node = builder.nodes()[i];
+                capturable &= node.kind != Kind::upload && node.kind != Kind::release;
+                measured_[node.phase].launches += segment.graph && node.kind != Kind::view;
+            }
+            stages_.push_back({std::move(segment), capturable});
+        }
+    }
+
+    void run(const int32_t* positions) override {
+        write_inputs(positions);
+        for (Measured& measured : measured_) measured.seconds = 0;
+        for (Stage& stage : stages_)
+            stage.segment.graph ? run_with_ggml(stage.segment) : run_on_stream(stage);
+        ++n_runs_;
+    }
+
+    size_t bytes_on(const Device& device) const override {
+        return allocator_ ? ggml_gallocr_get_buffer_size(allocator_.get(),
+                                                         int(index_of(backends_, device)))
+                          : 0;
+    }
+
+private:
+    // The CPU's results are page-locked, so that copies to and from them can be captured.
+    ggml_backend_buffer_type_t pinned_type() const {
+        return staging_type(*backends_.front().device);
+    }
+
+    void allocate() {
+        if (!allocator_) {
+            std::vector<ggml_backend_buffer_type_t> types;
+            for (const Backend& backend : backends_) types.push_back(backend.device->buffer_type());
+            types.back() = pinned_type();
+            allocator_.reset(ggml_gallocr_new_n(types.data(), int(types.size())));
+        }
+        std::vector<int> buffers;
+        for (const Builder::Node& node : builder_->nodes()) {
+            buffers.push_back(int(index_of(backends_, builder_->device_of(node.tensor))));
+        }
+        take_library_errors();
+        if (!ggml_gallocr_reserve_n(allocator_.get(), builder_->graph(), buffers.data(), nullptr) ||
+            !ggml_gallocr_alloc_graph(allocator_.get(), builder_->graph())) {
+            allocator_.reset();
+            throw step_too_large(builder_->batch());
+        }
+
+        size_t input_bytes = 0;
+        for (const Builder::Input& input : builder_->inputs()) input_bytes += staged_size(input);
+        if (inputs_.size() < input_bytes) {
+            inputs_ = {};
+            inputs_ = Buffer(cpu_device(), pinned_type(), input_bytes, "a step's inputs");
+        }
+        const size_t stamp_bytes =
+            profile_ ? (builder_->phases().size() + 1) * sizeof(uint64_t) : 0;
+        for (auto& [device, lane] : lanes_) {
+            if (lane.stamps.size() < stamp_bytes)
+                lane.stamps = Buffer(*device, device->buffer_type(), stamp_bytes, "a profile");
+        }
+    }
+
+    static size_t staged_size(const Builder::Input& input) {
+        return input.device->is_cpu() ? 0 : round_up<size_t>(ggml_nbytes(input.tensor), 256);
+    }
+
+    void write_inputs(const int32_t* positions) {
+        size_t offset = 0;
+        for (const Builder::Input& input : builder_->inputs()) {
+            if (input.device->is_cpu()) {
+                input.fill(positions, input.tensor->data);
+                continue;
+            }
+            char* staged = inputs_.base() + offset;
+            offset += staged_size(input);
+            input.fill(positions, staged);
+            check(cudaMemcpyAsync(input.tensor->data, staged, ggml_nbytes(input.tensor),
+                                  cudaMemcpyHostToDevice, select(*input.device)),
+                  "copy a step's inputs");
+        }
+    }
+
+    cudaStream_t select(const Device& device) {
+        select_gpu(device.index);
+        return lanes_.at(&device).stream.get();
+    }
+
+    void run_with_ggml(const Segment& segment) {
+        const Device& device = *segment.device;
+        if (!device.is_cpu()) check(cudaStreamSynchronize(select(device)), "copy a step's inputs");
+        const auto start = std::chrono::steady_clock::now();
+        check_step(ggml_backend_graph_compute(backends_[index_of(backends_, device)].handle.get(),
+                                              segment.graph));
+        const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+        if (profile_) measured_[builder_->nodes()[segment.first].phase].seconds += elapsed.count();
+    }
+
+    // A capture costs more than it saves on a step that runs once, as most prompts' steps do. A
+    // profile needs it at once, or it would time the host's launching.
+    void run_on_stream(Stage& stage) {
+        const cudaStream_t stream = select(*stage.segment.device);
+        if (!stage.captured && stage.capturable && (n_runs_ > 0 || profile_)) {
+            stage.captured = capture(stream, [&] { enqueue(stage, stream); });
+        }
+        if (stage.captured) {
+            check(cudaGraphLaunch(stage.captured.get(), stream), "launch a step");
+        } else {
+            enqueue(stage, stream);
+        }
+        check(cudaStreamSynchronize(stream), "run a step");
+        if (profile_) read_stamps(stage);
+    }
+
+    void enqueue(Stage& stage, cudaStream_t stream) {
+        Lane& lane = lanes_.at(stage.segment.device);
+        const auto stamp_next = [&] {
+            if (profile_)
+                stamp(reinterpret_cast<uint64_t*>(lane.stamps.base()) + stage.phases.size(),
+                      stream);
+        };
+        stage.phases.clear();
+        for (size_t i = stage.segment.first; i < stage.segment.end; ++i) {
+            const Builder::Node& node = builder_->nodes()[i];
+            if (node.kind == Kind::release) lane.uploader->release(stream);
+            if (node.kind == Kind::view || node.kind == Kind::release) continue;
+            if (stage.phases.empty() || stage.phases.back() != node.phase) {
+                stamp_next();
+                stage.phases.push_back(node.phase);
+            }
+            const uint64_t launched = launch_count();
+            enqueue(node, lane, stream);
+            if (n_runs_ == 0)
+                measured_[node.phase].launches +=
+                    node.kind == Kind::kernel ? int(launch_count() - launched) : 1;
+        }
+        stamp_next();
+    }
+
+    void enqueue(const Builder::Node& node, Lane& lane, cudaStream_t stream) {
+        Tensor out = node.tensor;
+        if (node.kind == Kind::kernel) {
+            node.kernel({out, node.workspace, 0, 1, stream});
+        } else if (node.kind == Kind::upload) {
+            if (!lane.uploader) lane.uploader.emplace(*builder_->phase_of(node).device, n_threads_);
+            lane.uploader->send(node.weights, row<char>(out), stream);
+        } else if (const Tensor in = out->src[0]; ggml_is_contiguous(in)) {
+            check(cudaMemcpyAsync(out->data, in->data, ggml_nbytes(out), cudaMemcpyDefault, stream),
+                  "copy between devices");
+        } else {
+            check(cudaMemcpy2DAsync(out->data, out->nb[1], in->data, in->nb[1], out->nb[1],
+                                    out->ne[1], cudaMemcpyDefault, stream),
+                  "copy between devices");
+        }
+    }
+
+    void read_stamps(const Stage& stage) {
+        std::vector<uint64_t> times(stage.phases.size() + 1);
+        check(cudaMemcpy(times.data(), lanes_.at(stage.segment.device).stamps.base(),
+                         times.size() * sizeof(uint64_t), cudaMemcpyDeviceToHost),
+              "read a profile");
+        for (size_t i = 0; i < stage.phases.size(); ++i)
+            measured_[stage.phases[i]].seconds += 1e-9 * double(times[i + 1] - times[i]);
+    }
+
+    const Backends& backends_;
+    int n_threads_;
+    std::map<const Device*, Lane> lanes_;
+    ggml_gallocr_ptr allocator_;
+    Buffer inputs_;
+
+    const Builder* builder_ = nullptr;
+    bool profile_ = false;
+    std::vector<Stage> stages_;
+    int64_t n_runs_ = 0;
+};
+
+}  // namespace
+
+// Asking for attributes creates no context, so listing devices takes none of their memory.
+bool has_kernels_for(int ordinal) {
+    int major = 0;
+    return cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal) ==
+               cudaSuccess &&
+           major >= 8;
+}
+
+std::unique_ptr<Executor> make_runner(const Backends& backends, int n_threads) {
+    for (size_t i = 0; i + 1 < backends.size(); ++i) {
+        select_gpu(backends[i].device->index);
+        if (has_code_for_current_gpu()) continue;
+        throw Error(QN_DEVICE_ERROR, "This build has no kernels for ", backends[i].device->name,
+                    ". Reinstall it with that GPU among CMAKE_CUDA_ARCHITECTURES, or use "
+                    "kernels=\"portable\".");
+    }
+    return std::make_unique<Runner>(backends, n_threads);
+}
+
+}  // namespace qn::cuda

@@ -1,0 +1,28 @@
+#include "runtime/cuda/stamp.h"
+
+#include "ops/cuda/launch.h"
+#include "ops/cuda/ptx.cuh"
+
+namespace qn::cuda {
+namespace {
+
+__global__ void write_time(uint64_t* time) {
+    start_next_grid();
+    wait_for_inputs();
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    *time = now;
+}
+
+}  // namespace
+
+void stamp(uint64_t* time, void* stream) { launch(write_time, {1, 1}, stream, time); }
+
+bool has_code_for_current_gpu() {
+    cudaFuncAttributes attributes;
+    const bool found = cudaFuncGetAttributes(&attributes, write_time) == cudaSuccess;
+    cudaGetLastError();  // clears it
+    return found;
+}
+
+}  // namespace qn::cuda

@@ -1,0 +1,37 @@
+// Streams weights from the mapped file to a GPU, beside the kernels that are running there.
+#pragma once
+
+#include <vector>
+
+#include "base/buffer.h"
+#include "runtime/cuda/handles.h"
+
+namespace qn::cuda {
+
+// The copy engine reads only page-locked memory, and locking a whole model would take RAM that the
+// system cannot reclaim. So each thread passes pieces through two small locked slots of its own.
+class Uploader {
+public:
+    Uploader(const Device& device, int n_threads);
+
+    // What is on `stream` by now is the last use of the weights sent so far.
+    void release(cudaStream_t stream);
+
+    // Copies `weights` to `target` once the last release has passed, and makes `stream` wait for
+    // them. It returns when the last piece is on its way.
+    void send(const ggml_tensor* weights, char* target, cudaStream_t stream);
+
+private:
+    struct Slot {
+        char* memory;
+        Event emptied;
+    };
+
+    int ordinal_, n_workers_;
+    Buffer pinned_;
+    std::vector<Slot> slots_;
+    Stream copies_;
+    Event fence_;
+};
+
+}  // namespace qn::cuda

@@ -223,7 +223,7 @@ struct Rule {
         const Floats d_state = uniform(state.size());
         Rule d = *this;
         DeltaBackwardArgs call = {args(), d_state.data(), d.args().in, d.state.data()};
-        call.rule.out = array(d_out, heads.n_value, heads.value_dim);
+        call.out = array(d_out, heads.n_value, heads.value_dim);
         run(delta_backward_kernel(isa), call, 1, 1);
 
         const std::vector<Doubles> gradients = d.operands();

@@ -29,33 +29,32 @@ class Backward {
 public:
     Backward(const DeltaBackwardArgs& args, Arena& arena)
         : args_(args),
-          rule_(args.rule),
-          heads_(rule_.heads),
+          heads_(args_.heads),
           chunks_{{arena, heads_}, {arena, heads_}, {arena, heads_}, {arena, heads_}},
           key_width_(chunks_[0].keys.width),
           value_width_(chunks_[0].values.width),
           gradients_(arena, key_width_, value_width_),
           d_state_(arena.matrix(key_width_, value_width_)),
           checkpoints_(
-              arena.matrix(int64_t(rule_.n_tokens / kSpan + 1) * key_width_, value_width_)),
+              arena.matrix(int64_t(args_.n_tokens / kSpan + 1) * key_width_, value_width_)),
           rows_(arena.matrix(kChunk + 1, key_width_)),
           shared_(arena.floats(heads_.group() == 1
                                    ? 0
-                                   : int64_t(2) * key_width_ * round_up(rule_.n_tokens, kChunk))) {}
+                                   : int64_t(2) * key_width_ * round_up(args_.n_tokens, kChunk))) {}
 
     void run(DeltaTask task) {
-        const Sequence seq(rule_, task.seq);
+        const Sequence seq(args_, task.seq);
         key_head_ = task.key_head;
         for (member_ = 0; member_ < heads_.group(); ++member_) {
             head_ = heads_.value_head(key_head_, member_);
             const int last_span = seq.length ? (seq.length - 1) / kSpan * kSpan : 0;
-            read(seq.state(rule_.initial_state, head_), checkpoint(0));
+            read(seq.state(args_.initial_state, head_), checkpoint(0));
             for (int first = 0; first < last_span; first += kSpan) sweep(seq, first);
 
             read(seq.state(args_.d_final_state, head_), d_state_);
             for (int first = last_span; first >= 0; first -= kSpan) reverse(seq, first);
             write_state(d_state_, heads_.key_dim, heads_.value_dim,
-                        seq.state(args_.d_initial_state, head_), rule_.state_transposed);
+                        seq.state(args_.d_initial_state, head_), args_.state_transposed);
         }
     }
 
@@ -65,19 +64,19 @@ private:
     }
 
     void read(const float* state, Matrix to) const {
-        read_state(state, rule_.state_transposed, heads_.key_dim, heads_.value_dim, to, key_width_);
+        read_state(state, args_.state_transposed, heads_.key_dim, heads_.value_dim, to, key_width_);
     }
 
     void look_ahead(const Sequence& seq, int first, Lookahead& ahead) const {
-        seq.look_ahead(rule_.in.q, first, key_head_, heads_.key_dim, ahead);
-        seq.look_ahead(rule_.in.k, first, key_head_, heads_.key_dim, ahead);
-        seq.look_ahead(rule_.in.v, first, head_, heads_.value_dim, ahead);
+        seq.look_ahead(args_.in.q, first, key_head_, heads_.key_dim, ahead);
+        seq.look_ahead(args_.in.k, first, key_head_, heads_.key_dim, ahead);
+        seq.look_ahead(args_.in.v, first, head_, heads_.value_dim, ahead);
     }
 
     // The forward pass of a chunk, as far as U.
     void replay(const Sequence& seq, int first, Matrix state, Chunk& chunk) const {
         seq.read_keys(first, key_head_, chunk.keys);
-        seq.read_values(rule_.in.v, first, head_, chunk.values.v, value_width_);
+        seq.read_values(args_.in.v, first, head_, chunk.values.v, value_width_);
         seq.read_gates(first, head_, chunk.values);
         pad(chunk.keys, seq.chunk_length(first));
         pad(chunk.values, seq.chunk_length(first));
@@ -109,11 +108,11 @@ private:
         }
         for (int i = n_chunks - 1; i >= 0; --i) {
             const int first = span + i * kChunk, n = seq.chunk_length(first);
-            seq.read_values(rule_.out, first, head_, gradients_.d_o, value_width_);
+            seq.read_values(args_.out, first, head_, gradients_.d_o, value_width_);
             clear(gradients_.d_o[n], (kChunk - n) * gradients_.d_o.stride);
             Lookahead ahead;
             look_ahead(seq, first - kSpan, ahead);
-            seq.look_ahead(rule_.out, first - kChunk, head_, heads_.value_dim, ahead);
+            seq.look_ahead(args_.out, first - kChunk, head_, heads_.value_dim, ahead);
             seq.look_ahead(args_.gradients.v, first, head_, heads_.value_dim, ahead);
             gradients_.find(chunks_[i].keys, chunks_[i].values, chunks_[i].state, d_state_, ahead);
             write_gradients(seq, first);
@@ -130,8 +129,8 @@ private:
         const bool complete = sum_over_group(gradients_.d_q_by_token, 2 * int64_t(first));
         sum_over_group(gradients_.d_k_by_token, 2 * int64_t(first) + kChunk);
         if (!complete) return;
-        write_keys(seq, first, gradients_.d_q_by_token, rule_.scale, rule_.in.q, to.q);
-        write_keys(seq, first, gradients_.d_k_by_token, 1, rule_.in.k, to.k);
+        write_keys(seq, first, gradients_.d_q_by_token, args_.scale, args_.in.q, to.q);
+        write_keys(seq, first, gradients_.d_k_by_token, 1, args_.in.k, to.k);
     }
 
     // Adds the earlier value heads' shares to this one's. Returns whether it is the last.
@@ -149,7 +148,7 @@ private:
         transpose(gradient, key_width_, kChunk, rows_);
         for (int t = 0; t < seq.chunk_length(first); ++t) {
             float *row = rows_[t], *x = rows_[kChunk], factor = 1;
-            if (rule_.normalize) {
+            if (args_.normalize) {
                 seq.read(operand, first + t, key_head_, heads_.key_dim, x, key_width_);
                 factor = seq.norm_factor(x, key_width_);
                 add_row(x, -factor * factor * dot(x, row, key_width_), row, key_width_);
@@ -160,7 +159,6 @@ private:
     }
 
     const DeltaBackwardArgs& args_;
-    const DeltaRuleArgs& rule_;
     const DeltaHeads heads_;
     Chunk chunks_[kSpan / kChunk];
     const int key_width_, value_width_;

@@ -82,8 +82,8 @@ struct DeltaRuleArgs {
 };
 
 // The gradients of the rule's operands, from those of its results. A task must have a whole group.
-struct DeltaBackwardArgs {
-    DeltaRuleArgs rule;          // `out` holds the output's gradient, and final_state is not used
+// `out` holds the output's gradient, and final_state is not used.
+struct DeltaBackwardArgs : DeltaRuleArgs {
     const float* d_final_state;  // null for zeros
     DeltaOperands gradients;
     float* d_initial_state;  // null if unwanted

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import cffi
 import numpy as np
@@ -222,8 +222,7 @@ class ModelInfo:
     state_bytes: int
 
 
-@dataclass(frozen=True)
-class TokenInfo:
+class TokenInfo(NamedTuple):
     data: bytes
     control: bool
     ends_generation: bool
@@ -301,9 +300,11 @@ class Model(_Handle):
 
     def token(self, token: int) -> TokenInfo:
         pointer = self._pointer
-        info = _out("qn_token_info", self._lib.qn_token_describe, pointer, token)
-        data = _ffi.buffer(info.bytes, info.length)[:] if info.length else b""
-        return TokenInfo(data, bool(info.control), bool(info.ends_generation))
+        info: Any = _ffi.new("qn_token_info*")
+        if status := self._lib.qn_token_describe(pointer, token, info):
+            _check(status)
+        data: Any = _ffi.unpack(info.bytes, info.length) if info.length else b""
+        return TokenInfo(data, info.control, info.ends_generation)
 
     def control_tokens(self) -> list[int]:
         pointer, describe = self._pointer, self._lib.qn_token_describe
@@ -320,6 +321,8 @@ class Context(_Handle):
         self.info = model.info
         self.kv_bytes_per_token: int = self._lib.qn_kv_bytes_per_token(self._pointer)
         self._modes = {mode: _enum("LOGITS", mode) for mode in ("none", "last", "all")}
+        self._step: Any = _ffi.new("qn_step*")
+        self._floats = _ffi.typeof("float[]")
 
     def eval(
         self,
@@ -331,15 +334,24 @@ class Context(_Handle):
         n_candidates: int = 0,
     ) -> None:
         """One step: `tokens` for `slot`, or one each for the `n_seqs` slots that start there."""
-        array = _ffi.new("int32_t[]", tokens)
-        step: Any = _ffi.new("qn_step*")
-        step.tokens = array
+        step = self._step
+        step.tokens = self._tokens = _ffi.new("int32_t[]", tokens)
         step.n_tokens = len(tokens) // n_seqs
         step.first_slot = slot
         step.n_seqs = n_seqs
         step.logits = self._modes[logits]
         step.n_candidates = n_candidates
         _check(self._lib.qn_eval(self._pointer, step))
+
+    def repeat(self, token: int, out: NDArray[np.float32] | None) -> None:
+        """The last step, which had one token, with another. The next `eval` passes its log on."""
+        self._tokens[0] = token
+        pointer = self._pointer
+        status = self._lib.qn_eval(pointer, self._step)
+        if not status and out is not None:
+            status = self._lib.qn_logits(pointer, _ffi.from_buffer(self._floats, out), len(out))
+        if status:
+            _check(status)
 
     def read_logits(self, out: NDArray[np.float32]) -> None:
         _check(self._lib.qn_logits(self._pointer, *_floats(out)))
@@ -387,14 +399,15 @@ class Sampler(_Handle):
         _lib()
         super().__init__("sampler", _ffi.new("qn_sampler_options*", options))
         self.n_candidates: int = self._lib.qn_sampler_candidates(self._pointer)
-        self._token = _ffi.new("int32_t*")
+        self._token: Sequence[int] = _ffi.new("int32_t[1]")
 
     def accept(self, tokens: list[int]) -> None:
         _check(self._lib.qn_sampler_accept(self._pointer, tokens, len(tokens)))
 
     def sample(self, context: Context, row: int = 0) -> int:
-        _check(self._lib.qn_sample(self._pointer, context._pointer, row, self._token))
-        return int(self._token[0])
+        if status := self._lib.qn_sample(self._pointer, context._pointer, row, self._token):
+            _check(status)
+        return self._token[0]
 
 
 class DeltaRule(_Handle):

@@ -50,7 +50,8 @@ class TextBuilder:
         self.stopped = False
         self._stops = tuple(stops)
         self._beginnings = {word[:n] for word in stops for n in range(1, len(word))}
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._initials = {word[0] for word in stops}
+        self._undecoded = b""
         self._held = ""
         self._pieces: list[str] = []
 
@@ -60,16 +61,21 @@ class TextBuilder:
 
     def add(self, data: bytes, final: bool = False) -> str:
         """Returns the text that has become certain."""
-        text = self._held + self._decoder.decode(data, final)
-        certain = len(text)
-        if self._stops:
-            found = [(text.find(word), len(word)) for word in self._stops if word in text]
-            if found:
-                # The one that is complete first, so that the cut does not depend on the tokens.
-                certain, _ = min(found, key=lambda match: (sum(match), match[0]))
-                self.stopped = True
-            elif not final:
-                certain = next((i for i in range(certain) if text[i:] in self._beginnings), certain)
-        piece, self._held = text[:certain], text[certain:]
-        self._pieces.append(piece)
-        return piece
+        data = self._undecoded + data
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._undecoded = data[used:]
+        if self._stops and (self._held or not self._initials.isdisjoint(text)):
+            text = self._held + text
+            certain = self._certain(text, final)
+            text, self._held = text[:certain], text[certain:]
+        self._pieces.append(text)
+        return text
+
+    def _certain(self, text: str, final: bool) -> int:
+        """How much of `text` comes before a stop string, or what may become one."""
+        if found := [(text.find(word), len(word)) for word in self._stops if word in text]:
+            self.stopped = True
+            # The one that is complete first, so that the cut does not depend on the tokens.
+            return min(found, key=lambda match: (sum(match), match[0]))[0]
+        starts = (i for i in range(len(text)) if not final and text[i:] in self._beginnings)
+        return next(starts, len(text))

@@ -40,8 +40,9 @@ class Session(TextSource):
         self._sequence = sequence
         self._context = sequence.context
         self._lock = threading.RLock()
+        self._closed = False
         self._changes = 0  # tells a stream that another call came between two of its pieces
-        self._at_prompt_end = False
+        self._decoding = False  # whether the last call was an `eval` of one token
 
     @property
     def n_ctx(self) -> int:
@@ -73,15 +74,19 @@ class Session(TextSource):
         ids = token_ids(tokens, n_vocab)
         if not ids:
             raise ValueError("tokens is empty: there is nothing to evaluate")
-        mode = _checks.choice("logits", logits, ("last", "all"))
         with self._lock:
             sequence = self._change()
+            if self._decoding and len(ids) == 1 and logits == "last":
+                out = _native.allocate(n_vocab, np.float32)
+                sequence.append(ids[0], out)
+                return out
+            mode = _checks.choice("logits", logits, ("last", "all"))
             length = len(sequence.tokens)
             check_room(length + len(ids), self.n_ctx)
             out = _native.allocate((len(ids), n_vocab) if mode == "all" else n_vocab, np.float32)
-            seam = len(ids) > 1 or self._at_prompt_end
+            seam = len(ids) > 1 or not self._decoding
             far = length - sequence.checkpoints.last_position >= WORTH_A_CHECKPOINT
-            self._at_prompt_end = len(ids) > 1
+            self._decoding = len(ids) == 1
             sequence.extend(ids, marks=[length] if seam and far else (), logits=mode, out=out)
         return out
 
@@ -89,7 +94,7 @@ class Session(TextSource):
         """Keeps the first `n` tokens: restores the nearest checkpoint and replays the rest."""
         with self._lock:
             n = _checks.integer("n", n, 0, len(self._open().tokens))
-            self._at_prompt_end = True
+            self._decoding = False
             self._change().rewind(n)
 
     def reset(self) -> None:
@@ -114,6 +119,7 @@ class Session(TextSource):
     def close(self) -> None:
         """Frees the state, once a call under way in another thread has returned."""
         with self._lock:
+            self._closed = True
             self._context.close()
             self._sequence.checkpoints.clear()
 
@@ -124,7 +130,7 @@ class Session(TextSource):
         self.close()
 
     def _open(self) -> TokenSequence:
-        if self._context.closed:
+        if self._closed:
             raise ValueError("the session is closed")
         return self._sequence
 
@@ -139,6 +145,7 @@ class Session(TextSource):
     def _run(self, generation: Generation) -> Pieces:
         # The lock is never held across a yield: a stream may be dropped, or move to another thread.
         with self._lock:
+            self._decoding = False
             piece = generation.start(self._change(), self._marks(generation.prompt))
             changes = self._changes
         while True:
@@ -150,7 +157,7 @@ class Session(TextSource):
                 if self._changes != changes:
                     raise Error("This stream cannot go on: another call has changed its session.")
                 began = time.perf_counter()
-                self._open().extend(generation.tokens[-1:], n_candidates=generation.n_candidates)
+                self._open().append(generation.tokens[-1], None, generation.n_candidates)
                 piece = generation.sample(self._context, 0)
                 generation.decode_seconds += time.perf_counter() - began
 

@@ -51,6 +51,10 @@ class Tokenizer:
 
 def token_ids(tokens: Iterable[int], n_vocab: int) -> list[int]:
     """`tokens` as a list of ids that the model knows."""
+    if type(tokens) is list and len(tokens) == 1:  # decoding, where every microsecond counts
+        token = tokens[0]
+        if type(token) is int and 0 <= token < n_vocab:
+            return [token]
     if isinstance(tokens, str | bytes):
         raise TypeError("tokens must be token ids, not text: see Model.tokenize")
     try:

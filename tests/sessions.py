@@ -34,13 +34,18 @@ def assert_holds(model, session, tokens, **options):
 
 def record_steps(monkeypatch):
     """A list that grows by (tokens, sequences) with every step that any context takes."""
-    steps, original = [], _native.Context.eval
+    steps, evaluate, repeat = [], _native.Context.eval, _native.Context.repeat
 
     def recording(context, tokens, **options):
         steps.append((len(tokens), options.get("n_seqs", 1)))
-        original(context, tokens, **options)
+        evaluate(context, tokens, **options)
+
+    def repeating(context, token, out):
+        steps.append((1, 1))
+        repeat(context, token, out)
 
     monkeypatch.setattr(_native.Context, "eval", recording)
+    monkeypatch.setattr(_native.Context, "repeat", repeating)
     return steps
 
 

@@ -80,6 +80,16 @@ def test_rewind_to_the_end_of_a_prompt_is_free(model, monkeypatch):
     assert (steps, session.checkpoints) == ([], [40])
 
 
+def test_decoding_takes_checkpoints_and_stops_at_the_end_of_the_context(model):
+    session = model.session(12, checkpoint_interval=5)
+    for token in range(12):
+        logits = session.eval([token])
+    with pytest.raises(qn.ContextFullError):
+        session.eval([1])
+    assert (session.tokens, session.checkpoints) == (list(range(12)), [5, 10])
+    assert_close(model, logits, fresh_logits(model, session.tokens))
+
+
 def test_rewind_needs_no_checkpoints(model):
     session = model.session(checkpoint_bytes=0, checkpoint_interval=4)
     session.eval(tokens := random_tokens(20))

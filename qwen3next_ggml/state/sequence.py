@@ -34,10 +34,12 @@ class TokenSequence:
         self.interval = checkpoint_interval
         self._progress = progress
         self._tokens: list[int] = []
+        self._repeat_until = 0  # the length up to which `append` has nothing to check
 
     @property
     def tokens(self) -> list[int]:
         """The live list, not a copy."""
+        self._repeat_until = 0
         length = self.context.length(self.slot)
         self.checkpoints.drop_after(length)
         del self._tokens[length:]
@@ -77,6 +79,22 @@ class TokenSequence:
                 self._progress("prompt", len(tokens), len(tokens))
             position = stop
 
+    def append(self, token: int, out: NDArray[np.float32] | None, n_candidates: int = 0) -> None:
+        """As `extend` for one token. Calls in a row must have the same `n_candidates`.
+
+        A step's weights flush the processor's caches, so each line here costs ten times the usual.
+        """
+        until, self._repeat_until = self._repeat_until, 0
+        if len(self._tokens) < until:
+            self._tokens.append(token)
+            self.context.repeat(token, out)
+        else:
+            self.extend([token], out=out, n_candidates=n_candidates)
+            until = self.context.options.n_ctx
+            if self.checkpoints.capacity:
+                until = min(until, self.checkpoints.last_position + self.interval)
+        self._repeat_until = until
+
     def rewind(self, n: int) -> None:
         """Keeps the first `n` tokens."""
         kept = self.tokens[:n]
@@ -91,6 +109,7 @@ class TokenSequence:
         return cached
 
     def clear(self) -> None:
+        self._repeat_until = 0
         self.context.reset(self.slot)
         self.checkpoints.clear()
 

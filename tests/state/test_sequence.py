@@ -43,10 +43,13 @@ def choose_action(rng, session, path, saved):
     held = session.tokens
     room = N_CTX - 2 - len(held)
     kept = held[: rng.randint(0, len(held))]
-    match rng.choice(["eval", "eval", "rewind", "prompt", "save", "load"]):
+    match rng.choice(["eval", "decode", "rewind", "prompt", "save", "load"]):
         case "eval" if room > 0:
             new = random_tokens(rng.randint(1, min(room, 40)), rng.getrandbits(32))
             return lambda: session.eval(new), held + new
+        case "decode" if room > 0:
+            new = random_tokens(min(room, 8), rng.getrandbits(32))
+            return lambda: [session.eval([token]) for token in new], held + new
         case "prompt":
             prompt = kept[: N_CTX - 12] + random_tokens(rng.randint(1, 10), rng.getrandbits(32))
             return lambda: session.generate(prompt, max_tokens=1), prompt

@@ -10,9 +10,17 @@ size_t padded_size(ggml_backend_buffer_type_t type, Tensor tensor) {
 
 }  // namespace
 
+void require_host_memory(size_t bytes, const std::string& purpose) {
+    constexpr size_t kSmallAllocations = 1 << 20;
+    void* volatile probe = std::malloc(bytes + kSmallAllocations);  // volatile: never elided
+    if (!probe) throw out_of_memory(cpu_device(), purpose, bytes);
+    std::free(probe);
+}
+
 ggml_context_ptr make_context(size_t n_tensors, size_t graph_nodes) {
     const size_t bytes =
         n_tensors * ggml_tensor_overhead() + ggml_graph_overhead_custom(graph_nodes + 1, false);
+    require_host_memory(bytes, "a graph");
     return ggml_context_ptr(ggml_init({bytes, nullptr, /*no_alloc=*/true}));
 }
 

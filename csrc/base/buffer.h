@@ -14,6 +14,9 @@
 
 namespace qn {
 
+// ggml aborts when it cannot allocate its own bookkeeping, so ask for as much first.
+void require_host_memory(size_t bytes, const std::string& purpose);
+
 // Room for the descriptions of that many tensors, and of one graph of `graph_nodes`.
 ggml_context_ptr make_context(size_t n_tensors, size_t graph_nodes = 0);
 

@@ -159,10 +159,8 @@ private:
     ExpertWeights experts() {
         ExpertWeights w{};
         w.norm = norm("post_attention_norm.weight", config_.n_embd);
-        const char* router = "ffn_gate_inp.weight";
-        const FileTensor* stored = find(router, {config_.n_embd, config_.n_expert});
-        w.router = is_half(stored->type) ? floats(router, {config_.n_embd, config_.n_expert})
-                                         : add({whole(stored)});
+        // A product with quantised weights would round the input enough to flip experts.
+        w.router = floats("ffn_gate_inp.weight", {config_.n_embd, config_.n_expert});
         w.shared_gate = floats("ffn_gate_inp_shexp.weight", {config_.n_embd});
         w.n_used = config_.n_expert_used;
         w.shared = mlp("_shexp.weight", config_.shared_width, 1);

@@ -15,7 +15,9 @@ void Scheduler::plan(Builder& twin) {
         std::vector<ggml_backend_t> handles;
         for (const Backend& backend : backends_) handles.push_back(backend.handle.get());
         scheduler_.reset();
-        // It indexes leaves as well as nodes.
+        capacity_ = 0;
+        // It indexes leaves as well as nodes, and reserves address space for 60 copies of each.
+        require_host_memory(2 * size_t(size) * 64 * ggml_tensor_overhead(), "a graph");
         scheduler_.reset(ggml_backend_sched_new(handles.data(), nullptr, int(handles.size()),
                                                 2 * size,
                                                 /*parallel=*/false, /*op_offload=*/false));

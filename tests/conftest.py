@@ -41,11 +41,21 @@ def pytest_generate_tests(metafunc):
         if argument == "device" and "cpu" in names:
             cases.insert(0, "cpu")
         metafunc.parametrize(argument, cases, scope="session")
+    if "narrower_isa" in metafunc.fixturenames:
+        (widest,) = (device.tuned for device in qn.devices() if device.name == "cpu")
+        narrower = {"avx512": ["avx2", "scalar"], "scalar": []}.get(widest, ["scalar"])
+        metafunc.parametrize("narrower_isa", narrower, indirect=True)
 
 
 @pytest.fixture(scope="session", params=["auto", "portable", "chunked"])
 def kernels(request):
     return request.param
+
+
+@pytest.fixture
+def narrower_isa(request, monkeypatch):
+    """Caps the CPU's kernels at each instruction set below the one that other tests use."""
+    monkeypatch.setenv("QWEN3NEXT_ISA", request.param)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,8 @@
 """The logits of a list of tokens, from this engine and from llama.cpp."""
 
+import numpy as np
+
+import qwen3next_ggml as qn
 from qwen3next_ggml.selftest.agreement import Peer
 
 THREADS = 2
@@ -10,6 +13,22 @@ def cut(tokens, size):
     """Pieces of `size` tokens; None leaves them whole."""
     size = size or len(tokens)
     return [tokens[first : first + size] for first in range(0, len(tokens), size)]
+
+
+def open_model(path, device="cpu", kernels="auto", **options):
+    options = {
+        "n_threads": THREADS,
+        "n_ctx": 2048,
+        "n_ubatch": 512,
+        "checkpoint_bytes": 0,
+    } | options
+    return qn.Model(path, device, kernels, **options)
+
+
+def logits_of(model, tokens, size=None, **options):
+    """A row for each token, from a new session that gets `size` tokens a call."""
+    with model.session(**options) as session:
+        return np.vstack([session.eval(piece, logits="all") for piece in cut(tokens, size)])
 
 
 def peer_logits(path, tokens, options=ON_CPU, size=None):

@@ -172,12 +172,12 @@ class _Checker:
         expected = ref.experts(h, logits, self["shared_gate"], w)
         if w.n_used < logits.shape[1]:
             # A float32 softmax may round two logits to one share, and then either choice is right.
-            order = np.argsort(-logits, axis=1)[:, w.n_used - 1 : w.n_used + 1]
+            order = np.argsort(-logits, axis=1, kind="stable")[:, w.n_used - 1 : w.n_used + 1]
             last, next_ = np.take_along_axis(logits, order, axis=1).T
             for row in np.flatnonzero(last - next_ < self._function_noise):
-                swapped = logits[[row]]
-                swapped[0, order[row]] = next_[row], last[row]
-                other = ref.experts(h[[row]], swapped, self["shared_gate"][[row]], w)[0]
+                rest = logits[[row]]
+                rest[0, order[row, 0]] = -np.inf
+                other = ref.experts(h[[row]], rest, self["shared_gate"][[row]], w)[0]
                 if _distance(other, actual[row]) < _distance(expected[row], actual[row]):
                     expected[row] = other
         allowed = np.maximum(self._mlp_noise(h, w.routed[0]), self._mlp_noise(h, w.shared))

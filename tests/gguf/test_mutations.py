@@ -25,14 +25,14 @@ class Specimen:
 
     def __init__(self, path):
         self.path, self.content = path, path.read_bytes()
-        model = read_model(path)
-        self.header_size = min(tensor.start for tensor in model.tensors.values())
+        header = read_model(path).header
+        self.header_size = min(tensor.start for tensor in header.tensors)
         key_places, tensor_places = [4, 8, 16], []
-        for key, value in model.header.metadata.items():
+        for key, value in header.metadata.items():
             key_places += self._places(key, [0, 4] if value.length is None else [0, 4, 8, 16, 20])
-        for name, tensor in model.tensors.items():
+        for tensor in header.tensors:
             type_at = 4 + 8 * len(tensor.shape)
-            tensor_places += self._places(name, [0, *range(4, type_at + 1, 8), type_at + 4])
+            tensor_places += self._places(tensor.name, [0, *range(4, type_at + 1, 8), type_at + 4])
         anywhere = st.integers(0, self.header_size - 1)
         places = st.sampled_from(key_places) | st.sampled_from(tensor_places) | anywhere
         numbers = st.builds(_little_endian, st.sampled_from(EDGES), st.sampled_from([4, 8]))

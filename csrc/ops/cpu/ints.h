@@ -1,16 +1,18 @@
 // Integer vectors of the instruction set that this source is being compiled for (see isa.h).
 //
 // A vector has kLanes lanes of four bytes. Each simd/*_ints.h defines the same primitives:
-//   Ints   splat_ints, load_ints, store   & | ^ - << >>   shift_signed      on 32-bit lanes
+//   Ints, splat_ints, load_ints, store, & | ^ - << >>, shift_signed      on 32-bit lanes
 //   load_columns      16 bytes of each of kLanes rows, as four vectors with a lane for each row
-//   to_floats, as_floats, as_ints, halves_to_floats      the last converts the low half of each
-//   lane store_rounded      16 floats as signed bytes byte_of, spread_byte      one byte of each
-//   lane, as a number or in all four bytes look_up      each byte, below 16, in a table from
-//   load_table;   gather      each lane in an array distance      of bytes below 128 dot(sums, w,
-//   quad, i)      sums + the dot product of w's lanes and the i-th four bytes of quad
-//   dot_short(sums, w, quad, i)      the same, in the form that kShortSums tells
-//   Total, no_total, to_multiplier, add_scaled, to_floats      a sum of such sums times integers
-//   widen      short sums as 32-bit ones
+//   as_floats, as_ints, to_floats, halves_to_floats      the last converts each lane's low half
+//   store_rounded      16 floats as signed bytes
+//   reorder(x, order)      each lane's bytes, as order's bytes number them; 0x80 gives a zero
+//   look_up(table, x)      each byte, below 16, in a table from load_table
+//   gather<n>(array, x, entries)      for each of the 2 or 4 indices in a lane, its entry
+//   distance      of bytes below 128
+//   dot(sum, w, x)      sum + the dot product of each lane's bytes
+//   dot(sums, w, quad, i)      adds to each of some sums, x being the quad's i-th four bytes
+//   dot_short, widen      the same in the form that kShortSums tells, and from it to 32 bits
+//   Total, no_total, to_multiplier, add_scaled, to_floats      a sum of short sums times integers
 // and says what its products can do:
 //   kSignedWeights      w's bytes are signed; otherwise unsigned. A quad's are always signed.
 //   kShortSums      products add up in pairs that saturate at 16 bits, and short sums are two
@@ -35,6 +37,10 @@ namespace qn::cpu::QN_ISA {
 
 // `mask` in every byte.
 QN_INLINE Ints bytes(uint32_t mask) { return splat_ints(mask * 0x01010101u); }
+
+// The i-th byte of each lane: as a number, and in all four bytes.
+QN_INLINE Ints byte_of(Ints x, int i) { return reorder(x, 0x80808000 + i); }
+QN_INLINE Ints spread_byte(Ints x, int i) { return reorder(x, 0x01010101 * i); }
 
 // The `count` bits of each byte from bit `from` on, moved to bit `to`.
 QN_INLINE Ints bits(Ints x, int from, int count, int to = 0) {

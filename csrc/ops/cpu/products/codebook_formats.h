@@ -60,9 +60,11 @@ struct IQ4_XS {
     }
 };
 
-// 32 weights from 8 entries of a grid, which index(i) names, and 32 sign bits.
-template <int kZero, class Index, class Out>
-QN_INLINE void unpack_grid(const uint32_t* grid, Index index, Ints signs, int first, Out& out) {
+// 32 weights from 8 entries of a grid and 32 sign bits. The indices should have been stored well
+// before, as some processors read them back one by one.
+template <int kZero, int kPerLane, class Out>
+QN_INLINE void unpack_grid(const uint32_t* grid, const Ints* indices, Ints signs, int first,
+                           Out& out) {
     // An entry is kZero + magnitude, so its distance from 2 kZero is kZero - magnitude.
     static constexpr uint8_t kMirrors[16] = {0, 2 * kZero, 2 * kZero, 0,        2 * kZero,
                                              0, 0,         0,         2 * kZero};
@@ -74,7 +76,8 @@ QN_INLINE void unpack_grid(const uint32_t* grid, Index index, Ints signs, int fi
         for (int j = 0; j < 4; ++j) {
             const int i = 4 * half + j;
             const Ints negative = spread_byte(nibbles[i % 2], i / 2) & splat_ints(0x08040201);
-            c.at[j] = distance(gather(grid, index(i)), look_up(mirrors, negative));
+            if (j % kPerLane == 0) gather<kPerLane>(grid, indices[i / kPerLane], c.at + j);
+            c.at[j] = distance(c.at[j], look_up(mirrors, negative));
         }
         out.values(first + 16 * half, c);
     }
@@ -98,14 +101,17 @@ struct IQ3_XXS {
     template <class Out>
     static QN_INLINE void unpack(Blocks blocks, const Codebooks& codebooks, Out& out) {
         out.scale(halves_to_floats(blocks[0].at[0]) * splat(0.5f));
-        Columns codes[4];
-        for (int i = 0; i < 4; ++i) codes[i] = blocks[2 + 16 * i];
+        Ints indices[16];
+        for (int i = 0; i < 16; i += 4) {
+            const Columns codes = blocks[2 + 4 * i];
+            for (int j = 0; j < 4; ++j) indices[i + j] = codes.at[j];
+        }
         const Columns tails[2] = {blocks[66], blocks[82]};
-        for (int g = 0; g < 8; ++g) {
-            const Ints tail = tails[g / 4].at[g % 4], *eight = codes[g / 2].at + g % 2 * 2;
-            const auto index = [&](int i) { return byte_of(eight[i / 4], i % 4); };
+        QN_KEEP_LOOP
+        for (unsigned g = 0; g < 8; ++g) {
+            const Ints tail = tails[g / 4].at[g % 4];
             out.group_scale(g, tail >> 27 | splat_ints(1));
-            unpack_grid<kZero>(codebooks.iq3_xxs, index, all_signs(tail), 32 * g, out);
+            unpack_grid<kZero, 4>(codebooks.iq3_xxs, indices + 2 * g, all_signs(tail), 32 * g, out);
         }
     }
 };
@@ -119,17 +125,27 @@ struct IQ3_S {
     template <class Out>
     static QN_INLINE void unpack(Blocks blocks, const Codebooks& codebooks, Out& out) {
         out.scale(halves_to_floats(blocks[0].at[0]));
-        Columns codes[4];
-        for (int i = 0; i < 4; ++i) codes[i] = blocks[2 + 16 * i];
         const Columns ninths = blocks[66], signs[2] = {blocks[74], blocks[90]};
+        Ints indices[32];
+        QN_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            const Columns codes = blocks[2 + 16 * i];
+            // Each half of a lane gets 16 ninth bits; the upper one is a bit ahead.
+            const Ints low = reorder(ninths.at[i / 2], i % 2 ? 0x80800302 : 0x80800100);
+            const Ints both = low | (low >> 1) << 16;
+            QN_UNROLL
+            for (int j = 0; j < 8; ++j) {
+                const Ints high = j < 4 ? both << (8 - 2 * j) : both >> (2 * j - 8);
+                indices[8 * i + j] = reorder(codes.at[j / 2], j % 2 ? 0x80038002 : 0x80018000) |
+                                     (high & splat_ints(0x01000100));
+            }
+        }
         const Ints scales = blocks[94].at[3];
-        for (int g = 0; g < 8; ++g) {
-            const Ints ninth = ninths.at[g / 4] >> g % 4 * 8, *eight = codes[g / 2].at + g % 2 * 2;
-            const auto index = [&](int i) {
-                return byte_of(eight[i / 4], i % 4) | (ninth << (8 - i) & splat_ints(0x100));
-            };
+        QN_KEEP_LOOP
+        for (unsigned g = 0; g < 8; ++g) {
             out.group_scale(g, (scales >> 4 * g & splat_ints(0x0f)) << 1 | splat_ints(1));
-            unpack_grid<kZero>(codebooks.iq3_s, index, signs[g / 4].at[g % 4], 32 * g, out);
+            unpack_grid<kZero, 2>(codebooks.iq3_s, indices + 4 * g, signs[g / 4].at[g % 4], 32 * g,
+                                  out);
         }
     }
 };

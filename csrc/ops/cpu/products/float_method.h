@@ -14,7 +14,7 @@ struct FloatMethod {
         std::memcpy(span, x, n * sizeof(float));
     }
 
-    static size_t offset(int column, size_t span_stride) {
+    static size_t offset(size_t column, size_t span_stride) {
         return column / kSpan * span_stride + column % kSpan * sizeof(float);
     }
 
@@ -50,16 +50,19 @@ struct FloatMethod {
 
 struct F32 {
     static constexpr int kBytes = 4;
+    static QN_INLINE Floats load(const char* from) { return as_floats(load_ints(from)); }
     static QN_INLINE Floats value(Ints lane, int) { return as_floats(lane); }
 };
 
 struct F16 {
     static constexpr int kBytes = 2;
+    static QN_INLINE Floats load(const char* from) { return load_f16(from); }
     static QN_INLINE Floats value(Ints lane, int i) { return halves_to_floats(lane >> 16 * i); }
 };
 
 struct BF16 {
     static constexpr int kBytes = 2;
+    static QN_INLINE Floats load(const char* from) { return load_bf16(from); }
     static QN_INLINE Floats value(Ints lane, int i) {
         return as_floats(i == 0 ? lane << 16 : lane & splat_ints(0xffff0000));
     }
@@ -86,6 +89,28 @@ struct FloatUnpacker {
             }
         }
         prefetcher = ahead;
+    }
+
+    // With nothing to decode, plain dot products are the cheapest.
+    static Floats multiply_strip(const Product& p, const char* weights, uintptr_t next) {
+        constexpr int kVectors = kWidthUnit / kLanes;
+        Prefetcher ahead{next, size(kWidthUnit)};
+        float results[kLanes];
+        for (float& result : results) {
+            Floats sums[kVectors] = {};
+            for (int column = 0; column < p.n_in; column += kWidthUnit) {
+                const char* x = p.tokens->x + Method::offset(column, p.span_stride);
+                ahead.advance<size(kWidthUnit) / kCacheLine>();
+                QN_UNROLL
+                for (int i = 0; i < kVectors; ++i, weights += size(kLanes)) {
+                    const Floats values = load(reinterpret_cast<const float*>(x) + i * kLanes);
+                    sums[i] = fma(Format::load(weights), values, sums[i]);
+                }
+            }
+            for (int i = 1; i < kVectors; ++i) sums[0] = sums[0] + sums[i];
+            result = sum_of(sums[0]);
+        }
+        return load(results);
     }
 };
 

@@ -13,22 +13,81 @@ struct IntegerMethod {
     static constexpr size_t kSpanBytes = sizeof(Span);
     static constexpr auto encode = encode_span<S>;
 
-    struct Strip {
-        Ints values[kSpan / 4];
+    static size_t offset(int column, size_t span_stride) { return column / kSpan * span_stride; }
+
+    static QN_INLINE Ints start_run(const Span& x, size_t run) {
+        return splat_ints(S::kZero ? x.starts[run] : 0);
+    }
+
+    template <int kCount>
+    static QN_INLINE void add_four(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
+        S::kWide ? dot(sums, w, x, i) : dot_short(sums, w, x, i);
+    }
+
+    // What turns the sums of a strip's runs into results.
+    struct Scales {
         Ints multipliers[S::kSpanScale ? S::kRuns : 1];
         Floats scales[S::kSpanScale ? 1 : S::kRuns];
         Floats mins[S::kMins ? S::kMins : 1];
+
+        QN_INLINE void end_run(const Span& x, size_t run, Ints sum, Total& total,
+                               Floats& result) const {
+            if constexpr (S::kSpanScale) {
+                total = add_scaled(total, sum, multipliers[run]);
+            } else {
+                const Floats scale = scales[run] * splat(x.scales[run]);
+                result = fma(to_floats(S::kWide ? sum : widen(sum)), scale, result);
+            }
+        }
+
+        QN_INLINE Floats add_total(const Span& x, Total total, Floats result) const {
+            return fma(to_floats(total), scales[0] * splat(x.scales[0]), result);
+        }
+
+        QN_INLINE Floats add_min(const Span& x, int i, Floats result) const {
+            return fnma(mins[i], splat(x.sums[i]), result);
+        }
     };
 
-    static size_t offset(int column, size_t span_stride) { return column / kSpan * span_stride; }
+    // Keeps the unpacked values for any number of tokens.
+    struct Strip : Scales {
+        Ints values[kSpan / 4];
+
+        QN_INLINE void take(size_t first, const Columns& c) {
+            for (int i = 0; i < 4; ++i) values[first / 4 + i] = c.at[i];
+        }
+    };
+
+    // Multiplies the values by one token while they are still in registers.
+    struct Passing : Scales {
+        const Span* x;
+        Ints sums[S::kRuns];
+
+        QN_INLINE void take(size_t first, const Columns& c) {
+            const size_t run = first / S::kRun;
+            const Quad quad = load_quad(x->values + first);
+            Ints sum[1] = {first % S::kRun == 0 ? start_run(*x, run) : sums[run]};
+            QN_UNROLL
+            for (int i = 0; i < 4; ++i) add_four(sum, {c.at[i]}, quad, i);
+            sums[run] = sum[0];
+        }
+
+        QN_INLINE Floats add_to(Floats result, int width) const {
+            Total total = no_total();
+            for (int run = 0; run < (S::kSpanScale ? kSpan : width) / S::kRun; ++run) {
+                this->end_run(*x, run, sums[run], total, result);
+            }
+            if constexpr (S::kSpanScale) result = this->add_total(*x, total, result);
+            for (int i = 0; i < S::kMins; ++i) result = this->add_min(*x, i, result);
+            return result;
+        }
+    };
 
     template <int kTokens>
     static QN_INLINE void sum_run(const Strip* panel, const Span* const (&x)[kTokens], size_t run,
                                   Ints (&sums)[kTokens][kStrips]) {
         QN_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-            sums[t][0] = sums[t][1] = splat_ints(S::kZero ? x[t]->starts[run] : 0);
-        }
+        for (int t = 0; t < kTokens; ++t) sums[t][0] = sums[t][1] = start_run(*x[t], run);
         QN_UNROLL
         for (int i = 0; i < S::kRun / 4; ++i) {
             const size_t at = run * (S::kRun / 4) + i;
@@ -36,40 +95,30 @@ struct IntegerMethod {
             QN_UNROLL
             for (int t = 0; t < kTokens; ++t) {
                 const Quad quad = load_quad(x[t]->values + run * S::kRun + i / 4 * 16);
-                QN_UNROLL
-                for (int s = 0; s < kStrips; ++s) {
-                    sums[t][s] = S::kWide ? dot(sums[t][s], w[s], quad, i % 4)
-                                          : dot_short(sums[t][s], w[s], quad, i % 4);
-                }
+                add_four(sums[t], w, quad, i % 4);
             }
         }
     }
 
     template <int kTokens>
-    static QN_INLINE void add_totals(const Strip* panel, const Span* const (&x)[kTokens],
-                                     const Total (&totals)[kTokens][kStrips], Sums* sums) {
-        QN_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-            Sums sum;
-            QN_UNROLL
-            for (int s = 0; s < kStrips; ++s) {
-                const Floats scale = panel[s].scales[0] * splat(x[t]->scales[0]);
-                sum[s] = fma(to_floats(totals[t][s]), scale, sums[t][s]);
-            }
-            QN_UNROLL
-            for (int i = 0; i < S::kMins; ++i) {
-                sum[0] = fnma(panel[0].mins[i], splat(x[t]->sums[i]), sum[0]);
-                sum[1] = fnma(panel[1].mins[i], splat(x[t]->sums[i]), sum[1]);
-            }
-            sums[t][0] = sum[0];
-            sums[t][1] = sum[1];
+    static QN_INLINE void end_span(const Strip* panel, const Span* const (&x)[kTokens],
+                                   const Total (&totals)[kTokens][kStrips], Sums* results) {
+        Sums sums[kTokens];
+        each_sum<kTokens>([&](int t, int s) {
+            sums[t][s] = panel[s].add_total(*x[t], totals[t][s], results[t][s]);
+        });
+        QN_KEEP_LOOP
+        for (int i = 0; i < S::kMins; ++i) {
+            each_sum<kTokens>(
+                [&](int t, int s) { sums[t][s] = panel[s].add_min(*x[t], i, sums[t][s]); });
         }
+        each_sum<kTokens>([&](int t, int s) { results[t][s] = sums[t][s]; });
     }
 
     template <int kTokens>
     static QN_NOINLINE void multiply(const Strip* panel, const Tile& tile, Prefetcher& prefetcher) {
         Prefetcher ahead = prefetcher;
-        Sums* const all = tile.sums;
+        Sums* const results = tile.sums;
         const Span* x[kTokens];
         Total totals[kTokens][kStrips];
         QN_UNROLL
@@ -77,105 +126,19 @@ struct IntegerMethod {
             x[t] = reinterpret_cast<const Span*>(tile.tokens[t].x + tile.offset);
             totals[t][0] = totals[t][1] = no_total();
         }
-        const size_t n_runs = tile.width / S::kRun;
+        const size_t n_runs = size_t(S::kSpanScale ? kSpan : tile.width) / S::kRun;
+        QN_KEEP_LOOP
         for (size_t run = 0; run < n_runs; ++run) {
             if (run * S::kRun % 32 == 0) ahead.advance<kTileLines>();
             Ints sums[kTokens][kStrips];
             sum_run(panel, x, run, sums);
-            QN_UNROLL
-            for (int i = 0; i < kTokens * kStrips; ++i) {
-                const int t = i % kTokens, s = i / kTokens;
-                if constexpr (S::kSpanScale) {
-                    totals[t][s] = add_scaled(totals[t][s], sums[t][s], panel[s].multipliers[run]);
-                } else {
-                    const Floats sum = to_floats(S::kWide ? sums[t][s] : widen(sums[t][s]));
-                    all[t][s] =
-                        fma(sum, panel[s].scales[run] * splat(x[t]->scales[run]), all[t][s]);
-                }
-            }
+            each_sum<kTokens>([&](int t, int s) {
+                panel[s].end_run(*x[t], run, sums[t][s], totals[t][s], results[t][s]);
+            });
         }
-        if constexpr (S::kSpanScale) add_totals(panel, x, totals, all);
+        if constexpr (S::kSpanScale) end_span(panel, x, totals, results);
         prefetcher = ahead;
     }
-};
-
-// A Format describes blocks of kBlock weights in kBytes. A weight is
-//   scale * group_scale * (value - kZero) - min
-// where value is from 0 to kLargest, and group_scale, an integer, and min belong to each kGroup
-// weights. Format::unpack(blocks, codebooks, out) hands those to the methods below, scale first.
-template <class Format>
-class IntegerUnpacker {
-    static constexpr bool kFullByte = Format::kLargest > 127;
-    static constexpr bool kWide = kFullByte && kShortSums, kFlip = kFullByte && kSignedWeights;
-    static constexpr int kReach = Format::kLargest - Format::kZero > Format::kZero
-                                      ? Format::kLargest - Format::kZero
-                                      : Format::kZero;
-    // Each half of a short sum gets half of a run's products.
-    static constexpr bool fits(int run) { return !kShortSums || run / 2 * kReach * 127 < 32768; }
-    static_assert(kWide || fits(16));
-
-    using S = Scheme<fits(Format::kGroup) ? Format::kGroup : 16, Format::kBlock == kSpan && !kWide,
-                     kFlip ? 0 : Format::kZero, Format::kHasMins ? Format::kGroup : 0, kWide>;
-
-public:
-    using Method = IntegerMethod<S>;
-
-    static constexpr size_t size(int n) { return size_t(n / Format::kBlock) * Format::kBytes; }
-
-    static QN_NOINLINE void unpack(Blocks blocks, int width, const Codebooks& codebooks,
-                                   typename Method::Strip& strip, Prefetcher& ahead) {
-        IntegerUnpacker out(strip, ahead);
-        if constexpr (Format::kBlock == kSpan) {
-            Format::unpack(blocks, codebooks, out);
-        } else {
-            for (; out.first_ < size_t(width); out.first_ += Format::kBlock) {
-                Format::unpack(blocks, codebooks, out);
-                blocks.first += Format::kBytes;
-            }
-        }
-        ahead = out.ahead_;
-    }
-
-    QN_INLINE void scale(Floats scale) {
-        scale_ = scale;
-        if constexpr (S::kSpanScale) strip_.scales[0] = scale;
-        if constexpr (Format::kBlock == Format::kGroup) set_runs(strip_.scales, 0, scale);
-    }
-
-    QN_INLINE void group_scale(int group, Ints factor) {
-        if constexpr (S::kSpanScale) {
-            set_runs(strip_.multipliers, group, to_multiplier(factor));
-        } else {
-            set_runs(strip_.scales, group, scale_ * to_floats(factor));
-        }
-    }
-
-    QN_INLINE void min(int group, Floats min) { strip_.mins[group] = min; }
-
-    // Sixteen values, from the block's `first` on.
-    QN_INLINE void values(int first, const Columns& c) {
-        if (first % 32 == 0) ahead_.advance<strip_lines(size(kSpan))>();
-        QN_UNROLL
-        for (int i = 0; i < 4; ++i) {
-            strip_.values[(first_ + first) / 4 + i] = kFlip ? c.at[i] ^ bytes(0x80) : c.at[i];
-        }
-    }
-
-private:
-    QN_INLINE IntegerUnpacker(typename Method::Strip& strip, Prefetcher ahead)
-        : strip_(strip), ahead_(ahead) {}
-
-    template <class Vector>
-    QN_INLINE void set_runs(Vector* runs, int group, Vector x) {
-        for (int i = 0; i < Format::kGroup / S::kRun; ++i) {
-            runs[(first_ + group * Format::kGroup) / S::kRun + i] = x;
-        }
-    }
-
-    typename Method::Strip& strip_;
-    Prefetcher ahead_;
-    size_t first_ = 0;  // the block's first column in the strip
-    Floats scale_ = zero();
 };
 
 }  // namespace qn::cpu::QN_ISA

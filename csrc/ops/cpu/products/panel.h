@@ -47,6 +47,12 @@ inline constexpr int kTileLines = kLanes / 4;
 
 using Sums = Floats[kStrips];  // of one token
 
+template <int kTokens, class Function>
+QN_INLINE void each_sum(Function f) {
+    QN_UNROLL
+    for (int i = 0; i < kTokens * kStrips; ++i) f(i / kStrips, i % kStrips);
+}
+
 // One tile's part in a panel.
 struct Tile {
     const Token* tokens;
@@ -73,24 +79,20 @@ QN_INLINE void multiply_tile(int n_tokens, const typename Method::Strip* panel, 
     }
 }
 
-QN_INLINE void write_sums(const Product& p, int row, const Sums* sums) {
-    for (int t = 0; t < p.n_tokens; ++t) {
-        const Token token = p.tokens[t];
-        for (int s = 0, at = row; s < kStrips && at < p.n_rows; ++s, at += kLanes) {
-            const Floats base = token.base ? load_first(token.base + at, p.n_rows - at) : zero();
-            store_first(token.y + at, fma(splat(token.factor), sums[t][s], base), p.n_rows - at);
-        }
-    }
+QN_INLINE void write_strip(const Token& token, int row, int n_rows, Floats sums) {
+    const Floats base = token.base ? load_first(token.base + row, n_rows - row) : zero();
+    store_first(token.y + row, fma(splat(token.factor), sums, base), n_rows - row);
 }
 
-// An Unpacker has a Method, kBytes for each 32 weights (rounded up), and
+// An Unpacker has a Method, and
 //   size(n)      the bytes of n weights
 //   unpack(blocks, width, codebooks, strip, ahead)      which advances `ahead` once for 32 columns
+//   multiply_strip(product, weights, next)      kLanes rows times one token, prefetching `next`
 // A Method has a Strip of kWidth columns, and
 //   offset(column, span_stride)      of that column in a token's activations
 //   multiply<tokens>(panel, tile, ahead)      which adds to the sums, and advances likewise
 template <class Unpacker>
-void multiply(const Product& p) {
+void multiply_panels(const Product& p, int first_row) {
     using Method = typename Unpacker::Method;
     constexpr int kWidth = Method::kWidth;
     typename Method::Strip panel[kStrips];
@@ -106,7 +108,7 @@ void multiply(const Product& p) {
     const size_t tile_step = even < kTileLines * kCacheLine ? even : kTileLines * kCacheLine;
     const size_t strip_step = (due - n_tiles * tile_step + kStrips - 1) / kStrips;
 
-    for (int row = 0; row < p.n_rows; row += kPanelRows) {
+    for (int row = first_row; row < p.n_rows; row += kPanelRows) {
         const char* weights = p.weights + row * p.row_bytes;
         const int n_rows = p.n_rows - row;
         const char* next = n_rows > kPanelRows ? weights + kPanelRows * p.row_bytes : p.next;
@@ -145,8 +147,35 @@ void multiply(const Product& p) {
                 tile.sums += n_tokens;
             }
         }
-        write_sums(p, row, sums);
+        for (int t = 0; t < p.n_tokens; ++t) {
+            write_strip(p.tokens[t], row, p.n_rows, sums[t][0]);
+            if (n_rows > kLanes) write_strip(p.tokens[t], row + kLanes, p.n_rows, sums[t][1]);
+        }
     }
+}
+
+// One token has no use for a panel. Returns the number of rows done, which are whole strips.
+template <class Unpacker>
+int multiply_strips(const Product& p) {
+    // Enough bytes to cover the latency of memory.
+    constexpr size_t kLead = 8192;
+    const int wanted = int((kLead - 1) / (kLanes * p.row_bytes) + 1) * kLanes;
+    const int lead = wanted < p.n_rows ? wanted : p.n_rows;
+    int row = 0;
+    for (; row + kLanes <= p.n_rows; row += kLanes) {
+        const bool beyond = row + lead >= p.n_rows;
+        const auto start = reinterpret_cast<uintptr_t>(beyond && p.next ? p.next : p.weights);
+        const uintptr_t next = start + (beyond ? row + lead - p.n_rows : row + lead) * p.row_bytes;
+        const Floats sums = Unpacker::multiply_strip(p, p.weights + row * p.row_bytes, next);
+        write_strip(*p.tokens, row, p.n_rows, sums);
+    }
+    return row;
+}
+
+template <class Unpacker>
+void multiply(const Product& p) {
+    const int done = p.n_tokens == 1 ? multiply_strips<Unpacker>(p) : 0;
+    if (done < p.n_rows) multiply_panels<Unpacker>(p, done);
 }
 
 // The cache lines that hold 32 columns of a strip.

@@ -35,8 +35,8 @@ struct Token {
     float* y;
 };
 
-// Some rows of a matrix times some tokens. Each result is computed in the same way whatever rows
-// and tokens accompany it, so the way a job is cut into products never shows.
+// Some rows of a matrix times some tokens. A result does not depend on the other tokens, or on
+// where between multiples of 32 the rows are cut, except that floats sum a lone token differently.
 struct Product {
     const char* weights;
     size_t row_bytes;

@@ -12,7 +12,7 @@ const ProductKernels product_kernels = {[](ggml_type) -> const ProductKernel* { 
 #include "ops/cpu/products/block_formats.h"
 #include "ops/cpu/products/codebook_formats.h"
 #include "ops/cpu/products/float_method.h"
-#include "ops/cpu/products/integer_method.h"
+#include "ops/cpu/products/integer_unpacker.h"
 #include "ops/cpu/products/k_formats.h"
 
 namespace qn::cpu::QN_ISA {

@@ -32,9 +32,8 @@ QN_INLINE void load_columns(const char* rows, size_t stride, Ints (&c)[4]) {
     __m256i r[4];
     QN_UNROLL
     for (int i = 0; i < 4; ++i) {
-        // A blend runs on any pipe, where an insertion would compete with the shuffles below.
-        r[i] = _mm256_blend_epi32(load_table(rows + i * stride).v,
-                                  load_table(rows + (i + 4) * stride).v, 0xf0);
+        r[i] = _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(rows + (i + 4) * stride),
+                                   reinterpret_cast<const __m128i*>(rows + i * stride));
     }
     const __m256i a = _mm256_unpacklo_epi32(r[0], r[1]), b = _mm256_unpacklo_epi32(r[2], r[3]);
     c[0].v = _mm256_unpacklo_epi64(a, b);
@@ -44,28 +43,26 @@ QN_INLINE void load_columns(const char* rows, size_t stride, Ints (&c)[4]) {
     c[3].v = _mm256_unpackhi_epi64(d, e);
 }
 
-// Each lane's bytes, in the order that the bytes of `order` give; 0x80 stands for a zero.
 QN_INLINE Ints reorder(Ints x, uint32_t order) {
     const auto lane = [=](uint32_t i) { return int(order + 0x04040404 * i); };
     return look_up(x, {_mm256_setr_epi32(lane(0), lane(1), lane(2), lane(3), lane(0), lane(1),
                                          lane(2), lane(3))});
 }
-QN_INLINE Ints byte_of(Ints x, int i) { return reorder(x, 0x80808000 + i); }
-QN_INLINE Ints spread_byte(Ints x, int i) { return reorder(x, 0x01010101 * i); }
 QN_INLINE Ints distance(Ints a, Ints b) { return {_mm256_abs_epi8(_mm256_sub_epi8(a.v, b.v))}; }
 
-// Twice as fast as the gather instruction on AMD's processors and on many of Intel's.
-QN_INLINE Ints gather(const uint32_t* table, Ints index) {
-    alignas(32) uint32_t lanes[8];
-    store(lanes, index);
-    const volatile uint32_t* from_memory = lanes;
-    const auto entry = [&](int i) { return splat_ints(table[from_memory[i]]).v; };
-    const __m256i a = _mm256_blend_epi32(entry(0), entry(1), 0x02);
-    const __m256i b = _mm256_blend_epi32(entry(2), entry(3), 0x08);
-    const __m256i c = _mm256_blend_epi32(entry(4), entry(5), 0x20);
-    const __m256i d = _mm256_blend_epi32(entry(6), entry(7), 0x80);
-    return {
-        _mm256_blend_epi32(_mm256_blend_epi32(a, b, 0x0c), _mm256_blend_epi32(c, d, 0xc0), 0xf0)};
+// Faster than the gather instruction on AMD's processors and on many of Intel's. Loads are the
+// limit, so a lane's indices are read together.
+template <int kCount, int kLane = 0>
+QN_INLINE void gather(const uint32_t* table, const Ints& x, Ints* entries) {
+    constexpr int kBits = 32 / kCount;
+    uint32_t indices;
+    std::memcpy(&indices, reinterpret_cast<const char*>(&x) + 4 * kLane, sizeof indices);
+    QN_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+        const Ints entry = splat_ints(table[indices >> kBits * i & ((1u << kBits) - 1)]);
+        entries[i].v = kLane == 0 ? entry.v : _mm256_blend_epi32(entries[i].v, entry.v, 1 << kLane);
+    }
+    if constexpr (kLane + 1 < kLanes) gather<kCount, kLane + 1>(table, x, entries);
 }
 
 QN_INLINE Floats to_floats(Ints x) { return {_mm256_cvtepi32_ps(x.v)}; }
@@ -102,11 +99,25 @@ QN_INLINE Ints in_order(__m256i x) {
 
 QN_INLINE Ints widen(Ints sums) { return {_mm256_madd_epi16(sums.v, _mm256_set1_epi16(1))}; }
 QN_INLINE Ints dot(Ints sums, Ints w, Ints x) {
-    return in_order(_mm256_add_epi32(sums.v, widen({_mm256_maddubs_epi16(w.v, x.v)}).v));
+    return {_mm256_add_epi32(sums.v, widen({_mm256_maddubs_epi16(w.v, x.v)}).v)};
 }
-QN_INLINE Ints dot(Ints sums, Ints w, Quad x, int i) { return dot(sums, w, broadcast(x, i)); }
-QN_INLINE Ints dot_short(Ints sums, Ints w, Quad x, int i) {
-    return in_order(_mm256_add_epi16(sums.v, _mm256_maddubs_epi16(w.v, broadcast(x, i).v)));
+
+// Zen's pipes are fullest when the multiplications come together, and then the additions.
+template <int kCount, bool kWiden = true>
+QN_INLINE void dot(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
+    Ints products[kCount];
+    for (int s = 0; s < kCount; ++s) {
+        products[s] = in_order(_mm256_maddubs_epi16(w[s].v, broadcast(x, i).v));
+    }
+    for (int s = 0; s < kCount && kWiden; ++s) products[s] = in_order(widen(products[s]).v);
+    for (int s = 0; s < kCount; ++s) {
+        sums[s] = in_order(kWiden ? _mm256_add_epi32(sums[s].v, products[s].v)
+                                  : _mm256_add_epi16(sums[s].v, products[s].v));
+    }
+}
+template <int kCount>
+QN_INLINE void dot_short(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
+    dot<kCount, false>(sums, w, x, i);
 }
 
 using Total = Ints;

@@ -44,16 +44,18 @@ QN_INLINE void load_columns(const char* rows, size_t stride, Ints (&c)[4]) {
     c[3].v = _mm512_unpackhi_epi64(d, e);
 }
 
-// Each lane's bytes, in the order that the bytes of `order` give; 0x80 stands for a zero.
 QN_INLINE Ints reorder(Ints x, uint32_t order) {
     const auto lane = [=](uint32_t i) { return int(order + 0x04040404 * i); };
     return look_up(x, {_mm512_set4_epi32(lane(3), lane(2), lane(1), lane(0))});
 }
-QN_INLINE Ints byte_of(Ints x, int i) { return reorder(x, 0x80808000 + i); }
-QN_INLINE Ints spread_byte(Ints x, int i) { return reorder(x, 0x01010101 * i); }
 QN_INLINE Ints distance(Ints a, Ints b) { return {_mm512_abs_epi8(_mm512_sub_epi8(a.v, b.v))}; }
-QN_INLINE Ints gather(const uint32_t* table, Ints index) {
-    return {_mm512_i32gather_epi32(index.v, table, 4)};
+template <int kCount>
+QN_INLINE void gather(const uint32_t* table, const Ints& x, Ints* entries) {
+    QN_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+        const Ints index = reorder(x, kCount == 4 ? 0x80808000 + i : 0x80800100 + 0x0202 * i);
+        entries[i].v = _mm512_i32gather_epi32(index.v, table, 4);
+    }
 }
 
 QN_INLINE Floats to_floats(Ints x) { return {_mm512_cvtepi32_ps(x.v)}; }
@@ -71,12 +73,16 @@ QN_INLINE Quad load_quad(const int8_t* from) { return from; }
 
 QN_INLINE Ints widen(Ints sums) { return sums; }
 QN_INLINE Ints dot(Ints sums, Ints w, Ints x) { return {_mm512_dpbusd_epi32(sums.v, w.v, x.v)}; }
-QN_INLINE Ints dot(Ints sums, Ints w, Quad x, int i) {
+template <int kCount>
+QN_INLINE void dot(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
     uint32_t four;
     std::memcpy(&four, x + 4 * i, sizeof four);
-    return dot(sums, w, splat_ints(four));
+    for (int s = 0; s < kCount; ++s) sums[s] = dot(sums[s], w[s], splat_ints(four));
 }
-QN_INLINE Ints dot_short(Ints sums, Ints w, Quad x, int i) { return dot(sums, w, x, i); }
+template <int kCount>
+QN_INLINE void dot_short(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
+    dot(sums, w, x, i);
+}
 
 // Converting and then fusing takes two operations; a 32-bit multiplication and addition take three.
 using Total = Floats;

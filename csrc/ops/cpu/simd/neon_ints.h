@@ -44,19 +44,24 @@ QN_INLINE void load_columns(const char* rows, size_t stride, Ints (&c)[4]) {
     c[3].v = vzip2q_u32(even.val[1], odd.val[1]);
 }
 
-// Each lane's bytes, in the order that the bytes of `order` give; 0x80 stands for a zero.
 QN_INLINE Ints reorder(Ints x, uint32_t order) {
     const uint32_t index[4] = {order, order + 0x04040404, order + 0x08080808, order + 0x0c0c0c0c};
     return look_up(x, {vld1q_u32(index)});
 }
-QN_INLINE Ints byte_of(Ints x, int i) { return reorder(x, 0x80808000 + i); }
-QN_INLINE Ints spread_byte(Ints x, int i) { return reorder(x, 0x01010101 * i); }
 QN_INLINE Ints distance(Ints a, Ints b) { return from_bytes(vabdq_u8(as_bytes(a), as_bytes(b))); }
-QN_INLINE Ints gather(const uint32_t* table, Ints index) {
-    uint32x4_t x = vld1q_dup_u32(table + vgetq_lane_u32(index.v, 0));
-    x = vld1q_lane_u32(table + vgetq_lane_u32(index.v, 1), x, 1);
-    x = vld1q_lane_u32(table + vgetq_lane_u32(index.v, 2), x, 2);
-    return {vld1q_lane_u32(table + vgetq_lane_u32(index.v, 3), x, 3)};
+template <int kCount>
+QN_INLINE void gather(const uint32_t* table, const Ints& x, Ints* entries) {
+    constexpr int kBits = 32 / kCount;
+    uint32_t indices[kLanes];
+    store(indices, x);
+    QN_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+        const auto at = [&](int lane) {
+            return table + (indices[lane] >> kBits * i & ((1u << kBits) - 1));
+        };
+        const uint32x4_t two = vld1q_lane_u32(at(1), vld1q_dup_u32(at(0)), 1);
+        entries[i].v = vld1q_lane_u32(at(3), vld1q_lane_u32(at(2), two, 2), 3);
+    }
 }
 
 QN_INLINE Floats to_floats(Ints x) { return {vcvtq_f32_s32(as_signed(x))}; }
@@ -81,16 +86,22 @@ QN_INLINE Ints dot(Ints sums, Ints w, Ints x) {
     return from_signed(
         vdotq_s32(as_signed(sums), vreinterpretq_s8_u32(w.v), vreinterpretq_s8_u32(x.v)));
 }
-QN_INLINE Ints dot(Ints sums, Ints w, Quad x, int i) {
-    const int32x4_t s = as_signed(sums);
-    const int8x16_t weights = vreinterpretq_s8_u32(w.v);
-    // The lane has to be a constant expression.
-    return from_signed(i == 0   ? vdotq_laneq_s32(s, weights, x, 0)
-                       : i == 1 ? vdotq_laneq_s32(s, weights, x, 1)
-                       : i == 2 ? vdotq_laneq_s32(s, weights, x, 2)
-                                : vdotq_laneq_s32(s, weights, x, 3));
+template <int kCount>
+QN_INLINE void dot(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
+    for (int s = 0; s < kCount; ++s) {
+        const int32x4_t sum = as_signed(sums[s]);
+        const int8x16_t weights = vreinterpretq_s8_u32(w[s].v);
+        // The lane has to be a constant expression.
+        sums[s] = from_signed(i == 0   ? vdotq_laneq_s32(sum, weights, x, 0)
+                              : i == 1 ? vdotq_laneq_s32(sum, weights, x, 1)
+                              : i == 2 ? vdotq_laneq_s32(sum, weights, x, 2)
+                                       : vdotq_laneq_s32(sum, weights, x, 3));
+    }
 }
-QN_INLINE Ints dot_short(Ints sums, Ints w, Quad x, int i) { return dot(sums, w, x, i); }
+template <int kCount>
+QN_INLINE void dot_short(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
+    dot(sums, w, x, i);
+}
 
 using Total = Ints;
 QN_INLINE Total no_total() { return splat_ints(0); }

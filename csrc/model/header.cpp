@@ -129,7 +129,7 @@ private:
                 throw damaged("the data of ", tensor.name, " is out of place.");
             }
             end = offset + tensor.size;
-            if (start + end > file_.size()) throw truncated();
+            if (start + end > file_.size()) throw truncated("the tensor " + tensor.name);
             tensor.data = file_.data() + start + offset;
         }
     }
@@ -148,7 +148,7 @@ private:
 
     const char* take(uint64_t size) {
         if (size > kMaxHeaderBytes - at_) throw damaged("it is absurdly long.");
-        if (size > file_.size() - at_) throw truncated();
+        if (size > file_.size() - at_) throw truncated("the header");
         at_ += size;
         return file_.data() + at_ - size;
     }
@@ -168,8 +168,9 @@ private:
         return error("has a damaged header: ", fault...);
     }
 
-    Error truncated() const {
-        return error("is truncated, after ", human_bytes(file_.size()), ". Download it again.");
+    Error truncated(const std::string& part) const {
+        return error("is truncated: its ", human_bytes(file_.size()), " end before ", part,
+                     " does. Download it again.");
     }
 
     const MappedFile& file_;

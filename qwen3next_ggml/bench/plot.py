@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .._printable import printable
 from ..errors import Error
 from .cases import name_of_test
 from .comparison import Entry, Series, varying
 from .fields import HEADINGS
 from .tables import setting_text
-from .writers import printable
 
 _PROMPT, _DEPTH, _SEQUENCES = 0, 2, 3  # places in an entry's test
 _AXIS_NAMES = {_PROMPT: "prompt tokens", _DEPTH: "tokens of context", _SEQUENCES: "sequences"}

@@ -12,11 +12,12 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from .._printable import printable
 from ..errors import Error
 from .cases import DEFAULT_BATCH, DEFAULT_UBATCH
 from .fields import FIELDS, HEADINGS, Row
 from .stats import Sample, Speed
-from .writers import EXTRA_KEY, EXTRA_TABLE, FORMULA_STARTS, printable
+from .writers import EXTRA_KEY, EXTRA_TABLE, FORMULA_STARTS
 
 LLAMA_BENCH_REPETITIONS = 5
 
@@ -276,7 +277,7 @@ def _typed(name: str, value: object) -> object:
     kind = FIELDS[name]
     if kind is not str:
         return kind(_number(name, value))
-    return printable(unicodedata.normalize("NFKC", _ANSI.sub("", str(value)))).strip()
+    return " ".join(unicodedata.normalize("NFKC", _ANSI.sub("", str(value))).split())
 
 
 def _number(name: str, value: object) -> float:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
+from .._printable import printable
 from .fields import LLAMA_BENCH, Row
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
@@ -107,11 +108,6 @@ def machine_writer(
         name: kind for name, kind in fields.items() if name not in LLAMA_BENCH or name in EXTRA_KEY
     }
     return Sql(stream, {table: LLAMA_BENCH, EXTRA_TABLE: extra})
-
-
-def printable(text: str) -> str:
-    """The text on one line, without anything that a terminal would act on."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def escape_markdown(text: str) -> str:

@@ -71,7 +71,7 @@ def test_markdown_renders_text_as_text(text):
     tokens = MarkdownIt().enable("table").parse(markdown_table([{"model": text, "n": "1"}]))
     cells = [token.children for token in tokens if token.type == "inline"]
     assert [[(part.type, part.content) for part in cell] for cell in cells[2:]] == [
-        [("text", text.replace("\n", " ").replace("\x1b", " "))],
+        [("text", text.replace("\n", r"\n").replace("\x1b", r"\x1b"))],
         [("text", "1")],
     ]
 

@@ -19,9 +19,7 @@ from qwen3next_ggml.cli import main as command
 ROOT = Path(__file__).resolve().parents[1]
 
 # Unlike `python -m`, this keeps the current folder's package from shadowing the one just built.
-BENCH = (
-    "import sys; sys.path[0] = sys.argv.pop(1); from qwen3next_ggml.cli import main; exit(main())"
-)
+BENCH = "import sys; sys.path[0] = sys.argv.pop(1); from qwen3next_ggml.cli import main; sys.exit(main())"
 
 
 def install(revision: str, folder: Path) -> Path:

@@ -19,11 +19,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qwen3next_ggml.bench import delta_rule, plot
-from qwen3next_ggml.bench.comparison import split_series
-from qwen3next_ggml.bench.fields import HEADINGS, OURS, Row, size_text
+from qwen3next_ggml.bench.comparison import Series
+from qwen3next_ggml.bench.fields import HEADINGS, OURS, PEER, Row, size_text
 from qwen3next_ggml.bench.profile import profile_markdown
-from qwen3next_ggml.bench.readers import itertools
-import json_records, speed_of
+from qwen3next_ggml.bench.readers import json_records, speed_of
 from qwen3next_ggml.bench.tables import peer_cells, setting_text, test_of, traffic_text
 from qwen3next_ggml.bench.writers import markdown_table
 from qwen3next_ggml.errors import Error
@@ -103,7 +102,12 @@ def update(page: Path, results: Path, check: bool) -> bool:
         if new != old:
             page.write_text(new, encoding="utf-8", newline="\n")
         for words, title, picture in PLOT.findall(new):
-            series = split_series([(OURS, select(results, words.split()))])
+            # One line for each engine, even if its points come from several commits.
+            rows = [row | {"build_commit": ""} for row in select(results, words.split())]
+            series = [
+                Series.of(engine, (row for row in rows if row["engine"] == engine))
+                for engine in (PEER, OURS)
+            ]
             plot.draw(series, page.parent / picture, title)
     return new != old
 

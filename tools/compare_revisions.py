@@ -19,7 +19,7 @@ from qwen3next_ggml.cli import main as command
 ROOT = Path(__file__).resolve().parents[1]
 
 # Unlike `python -m`, this keeps the current folder's package from shadowing the one just built.
-BENCH = "import sys; sys.path[0] = sys.argv.pop(1); from qwen3next_ggml.cli import main; sys.exit(main())"
+BENCH = "import sys; sys.path[0] = sys.argv.pop(1); import qwen3next_ggml.bench.__main__"
 
 
 def install(revision: str, folder: Path) -> Path:
@@ -51,7 +51,7 @@ def main() -> int:
             print(f"building {revision}", file=sys.stderr)
             packages.append(install(revision, result.with_suffix(".build")))
         for side in [0, 1, 1, 0] * args.rounds:
-            bench = [sys.executable, "-c", BENCH, str(packages[side]), "bench", *bench_flags]
+            bench = [sys.executable, "-c", BENCH, str(packages[side]), *bench_flags]
             with results[side].open("a") as rows:
                 subprocess.check_call([*bench, "-o", "jsonl"], stdout=rows, env=environment)
         limit = ["--fail-below", args.fail_below] if args.fail_below else []

@@ -57,7 +57,8 @@ def run(
             except Exception as error:  # it compiles kernels now, and can fail in any way
                 log.warning("%s is installed but does not run: %s", FLA, error)
         times = time_in_turns(runners, repetitions)
-    speeds = {name: Speed.of([[1 / value] for value in values]) for name, values in times.items()}
+    # Each repetition is a turn of its own. A ratio of times, inverted, is one of speeds.
+    turns = {name: Speed.of([[value] for value in values]) for name, values in times.items()}
     return [
         {
             "op": "delta_rule",
@@ -70,7 +71,7 @@ def run(
             "repetitions": repetitions,
             "avg_us": Sample.of(values).mean * 1e6,
             "stddev_us": Sample.of(values).deviation * 1e6,
-            **ratio_fields(None if name == GGML else speed_up(speeds[name], speeds[GGML])),
+            **ratio_fields(None if name == GGML else speed_up(turns[GGML], turns[name])),
         }
         for name, values in times.items()
     ]

@@ -120,6 +120,9 @@ def _choose_rivals(
         start = replace(
             case, devices=loaded.ggml_devices, kernels="auto", n_cpu_moe=loaded.n_cpu_moe
         )
+        if case.n_gpu_layers < 0 and 0 < loaded.n_gpu_layers < loaded.n_layer:
+            # Not all layers fitted. -ngl counts the output layer too.
+            start = replace(start, n_gpu_layers=loaded.n_gpu_layers + 1)
         if contest.search_peer:
             start = replace(start, n_batch=0, flash_attn="on")
             start = replace(start, n_ubatch=search.micro_batches(start)[-1])

@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple, TypeVar
 
@@ -410,13 +410,56 @@ class Sampler(_Handle):
         return self._token[0]
 
 
-class DeltaRule(_Handle):
-    """The delta rule alone. Its operands are q, k, v, g, beta, state and out."""
+@dataclass(frozen=True)
+class DeltaShape:
+    n_seqs: int
+    n_tokens: int
+    n_key_heads: int
+    n_value_heads: int
+    key_dim: int
+    value_dim: int
+    scale: float
 
-    def __init__(self, *, device: str, kernels: str, **sizes: float) -> None:
-        """`sizes` are the other fields of qn_delta_rule_options."""
-        options = {"device": _c_string(device), "kernels": _enum("KERNELS", kernels), **sizes}
-        super().__init__("delta_rule", _ffi.new("qn_delta_rule_options*", options))
+    def _struct(self) -> Any:
+        return _ffi.new("qn_delta_shape*", vars(self))
+
+
+def _delta_arrays(arrays: Mapping[str, NDArray[Any]]) -> Any:
+    members: dict[str, Any] = {}
+    for name, array in arrays.items():
+        data = _ffi.cast("void*", array.ctypes.data)
+        strides = (stride // array.itemsize for stride in array.strides[:3])
+        members[name] = data if name.endswith("state") else (data, array.itemsize == 2, *strides)
+    return _ffi.new("qn_delta_arrays*", members)
+
+
+def delta_rule_cpu(
+    shape: DeltaShape,
+    offsets: list[int] | None,
+    normalize: bool,
+    n_threads: int,
+    operands: Mapping[str, NDArray[Any]],
+    gradients: Mapping[str, NDArray[Any]] | None = None,
+) -> None:
+    """The arrays are named as in qn_delta_arrays. Those of 16-bit elements hold bfloat16."""
+    run = _lib().qn_delta_rule_cpu
+    structs = _delta_arrays(operands), _delta_arrays(gradients) if gradients else _ffi.NULL
+    _check(run(shape._struct(), offsets or _ffi.NULL, normalize, n_threads, *structs))
+
+
+class DeltaRule(_Handle):
+    """The delta rule as a graph. Its operands are q, k, v, g, beta, state, out, and d_q etc."""
+
+    def __init__(self, device: str, kernels: str, n_threads: int) -> None:
+        super().__init__("delta_rule", _c_string(device), _enum("KERNELS", kernels), n_threads)
+
+    def prepare(
+        self, shape: DeltaShape, backward: bool = False, addresses: Mapping[str, int] = {}
+    ) -> None:
+        table = _ffi.new("void*[]", _enum("DELTA", "operands"))
+        for operand, address in addresses.items():
+            table[_enum("DELTA", operand)] = _ffi.cast("void*", address)
+        _check(self._lib.qn_delta_rule_prepare(self._pointer, shape._struct(), backward, table))
 
     def write(self, operand: str, data: NDArray[np.float32]) -> None:
         floats = _floats(np.ascontiguousarray(data), writable=False)

@@ -6,14 +6,26 @@
 using namespace qn;
 
 struct qn_delta_rule {
-    explicit qn_delta_rule(const qn_delta_rule_options& options) : program(options) {}
-
     DeltaRuleProgram program;
-    std::string report;
+    std::string report{};
 };
 
-qn_status qn_delta_rule_open(const qn_delta_rule_options* options, qn_delta_rule** rule) {
-    return guarded([&] { *rule = new qn_delta_rule(*options); });
+qn_status qn_delta_rule_cpu(const qn_delta_shape* shape, const int64_t* offsets, bool normalize,
+                            int32_t n_threads, const qn_delta_arrays* operands,
+                            const qn_delta_arrays* gradients) {
+    return guarded([&] {
+        run_delta_rule_on_cpu(*shape, offsets, normalize, n_threads, *operands, gradients);
+    });
+}
+
+qn_status qn_delta_rule_open(const char* device, qn_kernels kernels, int32_t n_threads,
+                             qn_delta_rule** rule) {
+    return guarded([&] { *rule = new qn_delta_rule{{device, kernels, n_threads}}; });
+}
+
+qn_status qn_delta_rule_prepare(qn_delta_rule* rule, const qn_delta_shape* shape, bool backward,
+                                void* const* addresses) {
+    return guarded([&] { rule->program.prepare(*shape, backward, addresses); });
 }
 
 void qn_delta_rule_close(qn_delta_rule* rule) { delete rule; }

@@ -17,4 +17,11 @@ struct DeltaRule {
     float scale;
 };
 
+// The gradients of q, k, v, g and beta, shaped as they are, for one sequence with untiled heads.
+// It leaves the state alone, and takes d_state from the last token back to before the first.
+struct DeltaRuleBackward {
+    DeltaRule rule;
+    Tensor d_y, d_state;
+};
+
 }  // namespace qn

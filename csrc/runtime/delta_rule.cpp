@@ -1,25 +1,11 @@
 #include "runtime/delta_rule.h"
 
-#include <climits>
-
 #include "model/config.h"
 #include "ops/portable/delta_forms.h"
 #include "runtime/report.h"
 
 namespace qn {
 namespace {
-
-DeltaHeads checked_heads(const qn_delta_rule_options& o) {
-    require_count("The number of key heads", o.n_key_heads, kMaxHeads);
-    require_count("The number of value heads", o.n_value_heads, kMaxHeads);
-    require_count("The keys' width", o.key_dim, kMaxHeadDim);
-    require_count("The values' width", o.value_dim, kMaxHeadDim);
-    require_count("The batch size", o.n_seqs, 1 << 16);
-    require_count("The length", o.n_tokens, (1 << 22) / o.n_seqs);
-    require(o.n_value_heads % o.n_key_heads == 0,
-            "The value heads must be a multiple of the key heads.");
-    return {o.n_key_heads, o.n_value_heads, o.key_dim, o.value_dim, /*tiled=*/false};
-}
 
 std::vector<const Device*> with_cpu(const Device& device) {
     if (device.is_cpu()) return {&cpu_device()};
@@ -28,44 +14,98 @@ std::vector<const Device*> with_cpu(const Device& device) {
 
 }  // namespace
 
-DeltaRuleProgram::DeltaRuleProgram(const qn_delta_rule_options& options)
-    : device_(find_devices(options.device ? options.device : "cpu").front()),
-      ctx_(make_context(operands_.size())),
-      engine_(with_cpu(device_), options.kernels, options.n_threads, nullptr) {
-    const DeltaHeads heads = checked_heads(options);
-    const Batch batch{options.n_seqs, options.n_tokens};
-    const Device& device = *engine_.backends().front().device;
-    const auto rows = [&](int width) {
-        return ggml_new_tensor_2d(ctx_.get(), GGML_TYPE_F32, width, batch.size());
-    };
-    const DeltaRule op{heads,
-                       rows(heads.key_width()),
-                       rows(heads.key_width()),
-                       rows(heads.value_width()),
-                       rows(heads.n_value),
-                       rows(heads.n_value),
-                       ggml_new_tensor_4d(ctx_.get(), GGML_TYPE_F32, heads.key_dim, heads.value_dim,
-                                          heads.n_value, batch.n_seqs),
-                       options.scale};
-    const std::vector<Tensor> inputs{op.q, op.k, op.v, op.g, op.beta, op.state};
-    buffer_ =
-        Buffer::zeroed(device, Buffer::size_for(device.buffer_type(), inputs), "the delta rule");
-    buffer_.place(inputs);
-    std::copy(inputs.begin(), inputs.end(), operands_.begin());
+DeltaHeads checked_heads(const qn_delta_shape& shape) {
+    require_count("The number of heads of q and k", shape.n_key_heads, kMaxHeads);
+    require_count("The number of heads of v", shape.n_value_heads, kMaxHeads);
+    require_count("The width of q and k", shape.key_dim, kMaxHeadDim);
+    require_count("The width of v", shape.value_dim, kMaxHeadDim);
+    require(shape.n_value_heads % shape.n_key_heads == 0,
+            "The value heads must be a multiple of the key heads.");
+    return {shape.n_key_heads, shape.n_value_heads, shape.key_dim, shape.value_dim,
+            /*tiled=*/false};
+}
 
-    engine_.build(
-        batch, portable::max_delta_rule_nodes(batch.n_seqs, batch.n_tokens), QN_INSPECT_OFF,
-        [&](Builder&, Ops& ops) { operands_[QN_DELTA_OUT] = keep(ops.delta_rule(device, op)); });
+DeltaRuleProgram::DeltaRuleProgram(const char* device, qn_kernels kernels, int n_threads)
+    : found_(find_devices(device).front()),
+      engine_(with_cpu(found_), kernels, n_threads, nullptr) {}
+
+void DeltaRuleProgram::prepare(const qn_delta_shape& shape, bool backward, void* const* addresses) {
+    const DeltaHeads heads = checked_heads(shape);
+    require_count("The batch size", shape.n_seqs, backward ? 1 : 1 << 16);
+    require_count("The length", shape.n_tokens, (1 << 22) / shape.n_seqs);
+    const Batch batch{shape.n_seqs, shape.n_tokens};
+    prepared_ = false;
+    operands_ = {};
+    ctx_ = make_context(operands_.size());
+
+    std::vector<Tensor> own;
+    const auto input = [&](qn_delta_operand which, Shape size) {
+        operands_[which] =
+            ggml_new_tensor_4d(ctx_.get(), GGML_TYPE_F32, size.n0, size.n1, size.n2, size.n3);
+        if (!addresses[which]) own.push_back(operands_[which]);
+        return operands_[which];
+    };
+    const Shape keys{heads.key_width(), batch.size()}, values{heads.value_width(), batch.size()};
+    const Shape gates{heads.n_value, batch.size()};
+    const Shape state{heads.key_dim, heads.value_dim, heads.n_value, batch.n_seqs};
+    const DeltaRuleBackward op{
+        {heads, input(QN_DELTA_Q, keys), input(QN_DELTA_K, keys), input(QN_DELTA_V, values),
+         input(QN_DELTA_G, gates), input(QN_DELTA_BETA, gates), input(QN_DELTA_STATE, state),
+         shape.scale},
+        backward ? input(QN_DELTA_D_OUT, values) : nullptr,
+        backward ? input(QN_DELTA_D_STATE, state) : nullptr};
+
+    if (!own.empty() || !buffer_.get()) {
+        buffer_ = {};
+        buffer_ = Buffer::zeroed(device(), Buffer::size_for(device().buffer_type(), own) + 1,
+                                 "the delta rule");
+        buffer_.place(own);
+    }
+    for (size_t i = 0; i < operands_.size(); ++i) {
+        if (operands_[i] && addresses[i]) lend(operands_[i], addresses[i]);
+    }
+
+    const size_t max_nodes = backward
+                                 ? portable::max_backward_nodes(batch.n_tokens)
+                                 : portable::max_delta_rule_nodes(batch.n_seqs, batch.n_tokens);
+    engine_.build(batch, max_nodes, QN_INSPECT_OFF, [&](Builder& builder, Ops& ops) {
+        const auto yield = [&](int which, Tensor result) {
+            operands_[which] = deliver(builder, result, addresses[which]);
+        };
+        if (!backward) return yield(QN_DELTA_OUT, ops.delta_rule(device(), op.rule));
+        builder.begin({"delta_rule_backward", "portable", &device()});
+        int which = QN_DELTA_D_Q;
+        for (Tensor gradient : portable::backward_form(builder, op)) yield(which++, gradient);
+    });
+    prepared_ = true;
+}
+
+// ggml cannot wrap foreign memory of a GPU, but asks of a tensor's buffer only which device it is
+// on.
+void DeltaRuleProgram::lend(Tensor tensor, void* address) const {
+    require(device().is_cpu() || device().kind == DeviceKind::cuda, device().name,
+            " cannot work on the caller's memory.");
+    tensor->buffer = buffer_.get();
+    tensor->data = address;
+}
+
+Tensor DeltaRuleProgram::deliver(Builder& builder, Tensor result, void* address) const {
+    if (!address) return keep(result);
+    const bool is_kernel = result->op == GGML_OP_CUSTOM;
+    Tensor place = is_kernel ? result : ggml_dup_tensor(builder.ctx(), result);
+    lend(place, address);
+    return is_kernel ? result : builder.emit(ggml_cpy(builder.ctx(), result, place));
 }
 
 Tensor DeltaRuleProgram::operand(qn_delta_operand which) const {
-    require(size_t(which) < operands_.size(), "There is no operand ", int(which), '.');
+    require(prepared_ && size_t(which) < operands_.size() && operands_[which],
+            "There is no operand ", int(which), '.');
     return operands_[which];
 }
 
 void DeltaRuleProgram::write(qn_delta_operand which, const float* data, size_t count) {
-    require(which != QN_DELTA_OUT && count == size_t(ggml_nelements(operand(which))), "Operand ",
-            int(which), " does not take ", count, " values.");
+    require(operand(which)->op == GGML_OP_NONE && count == size_t(ggml_nelements(operand(which))),
+            "Operand ", int(which), " does not take ", count, " values.");
     ggml_backend_tensor_set(operand(which), data, 0, count * sizeof(float));
 }
 
@@ -74,6 +114,7 @@ void DeltaRuleProgram::read(qn_delta_operand which, float* data, size_t count) c
 }
 
 void DeltaRuleProgram::run(int repeats) {
+    require(prepared_, "The delta rule has not been prepared.");
     for (int i = 0; i < repeats; ++i) engine_.run(nullptr);
 }
 

@@ -144,18 +144,9 @@ def _find(device: str) -> _native.Device:
 def _open(
     device: str, kernels: str, n_threads: int, operands: Operands
 ) -> Iterator[_native.DeltaRule]:
-    with _native.DeltaRule(
-        device=device,
-        kernels=kernels,
-        n_threads=n_threads,
-        n_seqs=1,
-        n_tokens=operands["q"].shape[1],
-        n_key_heads=KEY_HEADS,
-        n_value_heads=VALUE_HEADS,
-        key_dim=WIDTH,
-        value_dim=WIDTH,
-        scale=WIDTH**-0.5,
-    ) as rule:
+    with _native.DeltaRule(device, kernels, n_threads) as rule:
+        sizes = (1, operands["q"].shape[1], KEY_HEADS, VALUE_HEADS, WIDTH, WIDTH)
+        rule.prepare(_native.DeltaShape(*sizes, scale=WIDTH**-0.5))
         for name, operand in operands.items():
             rule.write(name, operand)
         yield rule

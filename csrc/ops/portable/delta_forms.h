@@ -1,6 +1,7 @@
 // The forms of the delta rule in stock ops. Each advances one sequence, or one token of several.
 #pragma once
 
+#include <array>
 #include <functional>
 
 #include "ops/builder.h"
@@ -33,7 +34,12 @@ Tensor chunked_form(Builder& b, const DeltaRule& op, const ChunkJoiner& joiner =
 // The best form for the device and the length, within what `kernels` allows, for any batch.
 Tensor apply_delta_rule(Builder& b, const DeltaRule& op, qn_kernels kernels);
 
-// No form takes more nodes than this.
+// The backward pass, in chunks.
+std::array<Tensor, 5> backward_form(Builder& b, const DeltaRuleBackward& op);
+
+inline size_t max_backward_nodes(int n_tokens) { return 768 + 160 * ceil_div(n_tokens, kChunk); }
+
+// No forward form takes more nodes than this.
 inline size_t max_delta_rule_nodes(int n_seqs, int n_tokens) {
     return size_t(n_seqs) * (n_tokens == 1 ? 64 : 192 + 40 * ceil_div(n_tokens, kChunk));
 }

@@ -1,0 +1,1 @@
+"""What lies behind `ops`: arrays of any library, the checks, and the two ways to run."""

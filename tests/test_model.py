@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import weakref
+from unittest.mock import ANY, Mock
 
 import numpy as np
 import pytest
@@ -94,6 +95,14 @@ def test_native_warnings_reach_logging(tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "qwen3next_ggml"):
         qn.Model(path, "cpu").close()
     assert ["gguf repair" in message for message in caplog.messages] == [True]
+
+
+def test_ctrl_c_stops_a_load(tmp_path):
+    path = make_model(tmp_path / "m.gguf", types={"ffn_gate_inp_shexp": "BF16"})  # gets copied
+    progress = Mock(side_effect=KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        qn.Model(path, "cpu", progress=progress)
+    progress.assert_called_once_with("load", ANY, ANY)
 
 
 def test_a_path_may_have_any_characters(light_path, tmp_path):

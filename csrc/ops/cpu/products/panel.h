@@ -61,22 +61,11 @@ struct Tile {
     Sums* sums;
 };
 
-template <class Method>
+template <class Method, int kTokens = kTileTokens>
 QN_INLINE void multiply_tile(int n_tokens, const typename Method::Strip* panel, const Tile& tile,
                              Prefetcher& ahead) {
-    static_assert(kTileTokens == 5);
-    switch (n_tokens) {
-        case 1:
-            return Method::template multiply<1>(panel, tile, ahead);
-        case 2:
-            return Method::template multiply<2>(panel, tile, ahead);
-        case 3:
-            return Method::template multiply<3>(panel, tile, ahead);
-        case 4:
-            return Method::template multiply<4>(panel, tile, ahead);
-        default:
-            return Method::template multiply<5>(panel, tile, ahead);
-    }
+    if (n_tokens == kTokens) return Method::template multiply<kTokens>(panel, tile, ahead);
+    if constexpr (kTokens > 1) multiply_tile<Method, kTokens - 1>(n_tokens, panel, tile, ahead);
 }
 
 QN_INLINE void write_strip(const Token& token, int row, int n_rows, Floats sums) {

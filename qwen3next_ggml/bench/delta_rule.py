@@ -21,6 +21,7 @@ from .writers import Layout, Writer
 log = logging.getLogger(__name__)
 
 KEY_HEADS, VALUE_HEADS, WIDTH = 16, 32, 128  # the published models'
+KERNELS, LENGTHS = ["chunked", "portable", "auto"], [1, 512, 2048]  # by default
 GGML, FLA = "ggml", "flash-linear-attention"
 
 FIELDS: dict[str, type[Any]] = {
@@ -41,7 +42,7 @@ Runner = Callable[[int], None]
 def run(
     device: str, n_threads: int, n_tokens: int, kernels: Sequence[str], repetitions: int
 ) -> list[Row]:
-    found = _find(device)
+    found = find_device(device)
     operands = random_operands(n_tokens)
     runners, tiers = {}, {}
     with contextlib.ExitStack() as stack:
@@ -85,9 +86,12 @@ class OpTable(Writer):
         if not self._layout:
             widest = {"implementation": FLA, "avg_us": 1e6, "stddev_us": 1e4, "speedup": 10}
             widest |= {"speedup_low": 10, "speedup_high": 10}
-            self._layout = Layout([op_cells(row | widest)])
+            self._layout = Layout([self.cells(row | widest)])
             header = self._layout.header()
-        return header + self._layout.line(op_cells(row))
+        return header + self._layout.line(self.cells(row))
+
+    def cells(self, row: Row) -> dict[str, str]:
+        return op_cells(row)
 
 
 def op_cells(row: Row) -> dict[str, str]:
@@ -131,7 +135,7 @@ def time_in_turns(runners: Mapping[str, Runner], repetitions: int) -> dict[str, 
     return times
 
 
-def _find(device: str) -> _native.Device:
+def find_device(device: str) -> _native.Device:
     (name,) = device_list(device)
     known = sorted(_native.devices(), key=lambda found: found.name == "cpu")
     for found in known:

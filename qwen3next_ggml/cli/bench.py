@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..bench import delta_rule, profile
+from ..bench import delta_rule, profile, training
 from ..bench.cases import Effort, expand
 from ..bench.fields import FIELDS, Row
 from ..bench.runner import Contest, run_alone, run_beside_peer
@@ -39,6 +39,8 @@ _SETTINGS = (
 def run(args: argparse.Namespace) -> int:
     if args.peer is None and (args.rounds or args.peer_set or args.no_search):
         raise ValueError("--rounds, --peer-set and --no-search need --peer")
+    if args.backward and not args.op:
+        raise ValueError("--backward needs --op delta_rule")
     use_utf8()
     with _status(args.verbose) as status, _terminate_as_interrupt():
         (_time_op if args.op else _time_model)(args, status)
@@ -97,14 +99,16 @@ def _time_op(args: argparse.Namespace, status: "_Status") -> None:
         raise ValueError("--op runs no model: it takes only -p, -t, -r, -dev and --kernels")
     if any(len(devices) > 1 for devices in args.devices or []):
         raise ValueError("--op runs on one device at a time: separate them with commas")
-    kernels = args.kernels or ["chunked", "portable", "auto"]
-    lengths = [n for n in args.n_prompt or [1, 512, 2048] if n]
-    with _output(args, status, args.op, delta_rule.FIELDS, delta_rule.OpTable) as report:
+    op = training if args.backward else delta_rule
+    table = training.TrainingTable if args.backward else delta_rule.OpTable
+    kernels = args.kernels or op.KERNELS
+    lengths = [n for n in args.n_prompt or op.LENGTHS if n]
+    with _output(args, status, args.op, op.FIELDS, table) as report:
         for (device,), n_threads, n_tokens in itertools.product(
             args.devices or [("auto",)], _threads(args), lengths
         ):
             log.info("%s at %d tokens", args.op, n_tokens)
-            for row in delta_rule.run(device, n_threads, n_tokens, kernels, args.repetitions):
+            for row in op.run(device, n_threads, n_tokens, kernels, args.repetitions):
                 report(row)
 
 

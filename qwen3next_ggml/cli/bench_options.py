@@ -87,7 +87,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     one("-oe", "--output-err", choices=(*FORMATS, "none"), default="none", help="format on stderr")
     one("-v", "--verbose", "--progress", action="store_true", help="log each load, test and trial")
 
-    mode = parser.add_argument_group("other measurements").add_mutually_exclusive_group()
+    other = parser.add_argument_group("other measurements")
+    other.add_argument("--backward", action="store_true", help="with --op: time its gradients too")
+    mode = other.add_mutually_exclusive_group()
     mode.add_argument("--profile", action="store_true", help="time each op of each test")
     mode.add_argument("--op", choices=["delta_rule"], help="time one op alone, at -p tokens")
     mode.add_argument(

@@ -124,6 +124,16 @@ def test_delta_rule_alone(capsys):
     ]
 
 
+def test_delta_rule_with_its_backward_pass(capsys):
+    pytest.importorskip("transformers")
+    flags = "--op delta_rule --backward -dev cpu -t 1 -p 100 -r 1 -o json"
+    assert main(["bench", *flags.split()]) == 0
+    theirs, ours = json.loads(capsys.readouterr().out)
+    assert (theirs["implementation"], ours["implementation"]) == ("transformers", "auto")
+    both = [row["forward_ms"] + row["backward_ms"] for row in (theirs, ours)]
+    assert ours["speedup"] == pytest.approx(both[0] / both[1])
+
+
 def test_a_bad_model_is_an_error_that_keeps_earlier_rows(model_path, tmp_path, capsys):
     models = f"{model_path},{tmp_path / 'absent.gguf'}"
     assert main(["bench", "-m", models, "-dev", "cpu", "-p", "4", "-n", "0", "-o", "json"]) == 2

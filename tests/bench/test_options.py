@@ -43,6 +43,7 @@ def test_lists_and_ranges(text, values):
         ("-m a.gguf --mix low-bit", "synthetic"),
         ("-m a.gguf -d 2147483647", "context"),
         ("--op delta_rule -n 4", "runs no model"),
+        ("--backward", "needs --op"),
         ("-m a.gguf --peer absent-llama-bench", "absent-llama-bench is missing"),
     ],
 )

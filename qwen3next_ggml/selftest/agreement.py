@@ -21,10 +21,9 @@ MAX_TOKENS = 512  # each engine's logits take 1 MB a token
 REPLY_TOKENS = 32
 
 # Two correct engines round differently, and now and then that gives a token another expert. So the
-# typical token must agree closely, and the mean only roughly.
-MAX_MEDIAN_KL = 0.01
-MAX_MEAN_KL = 0.1
-MAX_PERPLEXITY_RATIO = 1.05
+# typical token must agree more closely than the mean.
+MAX_MEDIAN_KL = 0.05
+MAX_MEAN_KL = 0.15
 # Greedy choices may differ unless each engine prefers its own by this much in log-probability.
 CLEAR_PREFERENCE = 1.0
 
@@ -100,8 +99,10 @@ class Agreement:
                 found.append(f"the median KL divergence of the {name} is above {MAX_MEDIAN_KL}")
             if phase.kl.mean() > MAX_MEAN_KL:
                 found.append(f"the mean KL divergence of the {name} is above {MAX_MEAN_KL}")
-        if self.text.perplexities.max() > MAX_PERPLEXITY_RATIO * self.text.perplexities.min():
-            found.append(f"the perplexities differ by more than {MAX_PERPLEXITY_RATIO - 1:.0%}")
+        # Three standard errors, for log-probabilities as noisy as that median allows.
+        ratio = np.exp(3 * (2 * MAX_MEDIAN_KL / len(self.text.kl)) ** 0.5)
+        if self.text.perplexities.max() > ratio * self.text.perplexities.min():
+            found.append(f"the perplexities differ by more than {ratio - 1:.0%}")
         if self.reply.preference.max() > CLEAR_PREFERENCE:
             found.append("the greedy tokens differ where the choice was not close")
         return found

@@ -119,16 +119,20 @@ def test_micro_batches_do_not_change_the_logits(model_path, device, n_ubatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mix", ["q4_k_m", "low-bit"])
-def test_synthetic_slice(device, mix):
+def test_synthetic_slice(device, mix, cache):
     """The code that the benchmarks time. Run with -s to see the errors."""
     path, tokens = synthetic_model(mix=mix), random_tokens(512)
-    logits = reference.Model(load_weights(path)).eval(tokens)
-    expected = reference.next_token_logprobs(logits, tokens)
-    for phase, size in (("prefill", None), ("decode", 1)):
-        with open_model(path, device) as model:
-            ours = error(logits_of(model, tokens, size), tokens, expected)
-            options = peer_options(model)
+    with open_model(path, device) as model:
+        runs = {size: logits_of(model, tokens, size) for size in (None, 1)}
+        options, key = peer_options(model), f"reference/{model._native.fingerprint():x}"
+    # The reference takes a minute, so pytest's cache keeps its answers.
+    if (expected := cache.get(key, None)) is None:
+        logits = reference.Model(load_weights(path)).eval(tokens)
+        cache.set(key, expected := reference.next_token_logprobs(logits, tokens).tolist())
+    for size, logits in runs.items():
+        ours = error(logits, tokens, expected)
         theirs = error(peer_logits(path, tokens, options, size), tokens, expected)
+        phase = "decode" if size else "prefill"
         print(f"\n{mix}, {device}, {phase}: error {ours:.4f}, llama.cpp's {theirs:.4f}")
         assert ours <= bound(theirs, device)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qwen3next_ggml._quantize import dequantize, quantize
 from qwen3next_ggml.bench.synthetic.vocabulary import tokenizer_metadata
 from qwen3next_ggml.gguf.header import Value
 from qwen3next_ggml.gguf.layout import Shapes, split_name
@@ -63,6 +64,14 @@ class Draft:
             del self.metadata[key]
         else:
             self.metadata[key] = Value.of(value, kind)
+        return self
+
+    def scale(self, name, factor, rows=slice(None)):
+        """Multiply a tensor, or some of its rows."""
+        tensor = self.tensors[name]
+        values = dequantize(tensor.rows, tensor.type).copy()
+        values[rows] *= factor
+        self.tensors[name] = Stored(tensor.type, quantize(values, tensor.type))
         return self
 
     # ---- Dialects ----

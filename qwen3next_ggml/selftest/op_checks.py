@@ -157,8 +157,10 @@ class _Checker:
         self.compare("qk_norm_rope", "cached k", k, stored, cached_k)
         self.compare("qk_norm_rope", "cached v", v, noise.cached(v, type_v), cached_v)
 
-        # Queries are rounded as the keys are, and ggml adds the values up one by one in F16.
-        allowed = np.hypot(noise.cached(q, type_k), noise.F16 * np.sqrt(self._positions + 4))
+        # Queries are rounded as the keys are, which changes a value's share by the error of its
+        # score. ggml adds the values up one by one in F16.
+        scores = noise.cached(q, type_k) * noise.rms(q) * noise.rms(k)
+        allowed = np.hypot(scores, noise.F16 * np.sqrt(self._positions + 4))
         self.compare("attention", "attention", y, allowed)
         self.project_add(self["attention"], w.out, x)
 

@@ -181,10 +181,12 @@ def test_damage_anywhere_in_the_header_never_aborts(tmp_path):
         assert runs_or_is_refused(tmp_path / "m.gguf")
 
 
-def test_a_context_larger_than_memory_is_refused_and_the_model_lives_on(model_path, device):
-    with open_model(model_path, device) as model:
+def test_a_context_larger_than_memory_is_refused_and_the_model_lives_on(tmp_path, device):
+    # Its cache, 256 TB, is larger than the address space too.
+    path = Draft.random(layers=8, attention_interval=1).write(tmp_path / "m.gguf")
+    with open_model(path, device) as model:
         with pytest.raises(qn.DeviceError, match="memory"):
-            _native.Context(model._native, _native.ContextOptions(2**24, 512, 1, n_slots=256))
+            _native.Context(model._native, _native.ContextOptions(2**24, 512, 1, n_slots=1024))
         assert np.isfinite(model.session().eval([1, 2])).all()
 
 

@@ -163,3 +163,21 @@ def test_ops_match_the_reference(device, tiers, case):
 )
 def test_ops_match_the_reference_on_narrower_instruction_sets(narrower_isa, case):
     assert_right(case, device="cpu")
+
+
+@pytest.mark.parametrize("types", [Q4_K_M, LOW_BIT], ids=["Q4_K_M", "low-bit"])
+@pytest.mark.parametrize("placement", ["experts in RAM", "uploaded", "one layer", "two stages"])
+def test_ops_match_the_reference_in_every_placement(monkeypatch, gpu, placement, types):
+    monkeypatch.setenv("QWEN3NEXT_UPLOAD_TOKENS", "2" if placement == "uploaded" else "1000")
+    options = {
+        "experts in RAM": {"n_cpu_moe": 1},
+        "uploaded": {"n_cpu_moe": 2},
+        "one layer": {"n_gpu_layers": 1},
+        "two stages": {"device": [gpu, gpu], "tensor_split": [1, 1]},
+    }
+    assert_right(Case(placement, types, whole_model=True), **{"device": gpu} | options[placement])
+
+
+def test_a_cache_type_that_does_not_fit_the_heads_is_refused():
+    with pytest.raises(ValueError, match=r"(?i)q8_0"):
+        assert_right(replace(sized("", "F32", head_width=80), type_k="q8_0"), device="cpu")

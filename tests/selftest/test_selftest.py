@@ -24,15 +24,8 @@ from ..models import Draft, make_model
 ON_CPU = ["selftest", "--device", "cpu", "-t", "2"]
 
 
-def scaled(name, factor, rows=slice(None)):
-    def damage(draft):
-        tensor = draft.tensors[name]
-        values = dequantize(tensor.rows, tensor.type).copy()
-        values[rows] *= factor
-        draft.tensors[name] = Stored(tensor.type, quantize(values, tensor.type))
-        return draft
-
-    return damage
+def scaled(*arguments, **options):
+    return lambda draft: draft.scale(*arguments, **options)
 
 
 def failed_ops(weights, recording, whole_model=False):
@@ -128,7 +121,7 @@ def test_the_command_passes_and_names_each_ops_tier(monkeypatch, capsys):
 def test_the_command_fails_when_a_kernel_is_wrong(monkeypatch, capsys, tmp_path):
     def wrong_model(path, **options):
         header, tensors = map_file(path)
-        draft = scaled("blk.0.ssm_dt.bias", 1.01)(Draft(None, header.metadata, tensors))
+        draft = Draft(None, header.metadata, tensors).scale("blk.0.ssm_dt.bias", 1.01)
         return open_model(draft.write(tmp_path / "wrong.gguf"), **options)
 
     monkeypatch.setattr(device, "CASES", device.CASES[3:4])
@@ -163,7 +156,7 @@ def test_the_engines_agree_on_a_file_without_a_tokenizer(tmp_path):
     ("factor", "cause"), [(-1, "KL divergence"), (np.nan, "qwen3next-ggml gave logits")]
 )
 def test_a_disagreement_exits_with_1(monkeypatch, capsys, tmp_path, model_path, factor, cause):
-    wrong = scaled("blk.0.ssm_norm.weight", factor)(Draft.random()).write(tmp_path / "wrong.gguf")
+    wrong = Draft.random().scale("blk.0.ssm_norm.weight", factor).write(tmp_path / "wrong.gguf")
     monkeypatch.setattr(agreement, "Model", lambda _, **options: open_model(wrong, **options))
     assert cli.main([*ON_CPU, "-m", str(model_path), "-p", "Some words to read."]) == 1
     assert cause in capsys.readouterr().out.splitlines()[-1]

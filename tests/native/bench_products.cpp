@@ -15,7 +15,7 @@ using namespace qn::cpu;
 using namespace qn::test;
 
 constexpr size_t kThreadBytes = 96 << 20;
-constexpr int kTaskRows = 64;
+constexpr int kTaskRows = 512;
 
 // What one thread reads and writes.
 class Stream {

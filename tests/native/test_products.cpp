@@ -112,10 +112,10 @@ constexpr double kFloatTolerance = 4e-6;
 
 QN_TEST(products_match_for_any_shape) {
     each_type(isa, [](const TypeSamples& type, const ProductKernel& kernel) {
-        const int cases[][3] = {{1, 1, 6},          {1, 8, 1},   {9, 43, 1},  {3, 96, 1},
-                                {3, 33, 2},         {7, 16, 3},  {8, 47, 4},  {9, 64, 5},
-                                {2, 15, 11},        {1, 70, 16}, {17, 5, 17}, {2, 32, 33},
-                                {1, 35, kMaxTokens}};
+        const int cases[][3] = {{1, 1, 6},    {1, 8, 1},          {9, 43, 1},  {3, 96, 1},
+                                {44, 299, 1}, {3, 33, 2},         {7, 16, 3},  {8, 47, 4},
+                                {9, 64, 5},   {2, 15, 11},        {1, 70, 16}, {17, 5, 17},
+                                {2, 32, 33},  {1, 35, kMaxTokens}};
         for (const auto& [blocks, n_rows, n_tokens] : cases) {
             const Weights w(type, blocks * type.block, n_rows);
             const auto x = exact_activations(size_t(w.n_in) * n_tokens);

@@ -14,7 +14,8 @@ namespace qn::cpu {
 namespace {
 
 constexpr int kGroupTokens = kMaxTokens / 2;
-constexpr int kFewRows = 32;
+constexpr int kFewRows = 32, kManyRows = 1024;
+constexpr int kMostSums = 1 << 16;  // of a thread in the down product: they stay in the L2 cache
 
 // Experts of one shape, and their tokens: the routed ones, or the shared one.
 struct Bank {
@@ -56,10 +57,12 @@ public:
           input_(n_embd_, n_tokens_),
           // A task that encodes its results needs a whole span of them.
           up_rows_(workspace_.is_repeated() ? kFewRows : kSpan),
-          down_rows_(choose_down_rows(n_threads)),
+          most_up_rows_(workspace_.is_repeated() ? kManyRows : kSpan),
+          most_down_rows_(std::clamp(kMostSums / n_tokens_, kFewRows, kManyRows)),
           normed_(workspace_.own.add<float>(n_embd_)),
           results_(workspace_.own.add<float>(
-              std::max(2 * std::min(n_tokens_, kGroupTokens) * up_rows_, n_tokens_ * down_rows_))) {
+              std::max(2 * std::min(n_tokens_, kGroupTokens) * most_up_rows_,
+                       n_tokens_ * most_down_rows_))) {
         // The shared expert's tasks are the longest, so they come first.
         if (op.shared) banks_.emplace_back(isa, *op.shared, n_tokens_, 1, input_, workspace_);
         banks_.emplace_back(isa, op.routed, n_tokens_, op.n_used, input_, workspace_);
@@ -98,10 +101,15 @@ public:
         const auto memory = workspace_.memory(call);
         int n_tasks = 0;
         for (const Bank& bank : banks_) n_tasks += n_up_tasks(bank, memory.prepared);
-        queue.share(n_tasks, call.thread, call.n_threads, [&](int index, bool goes_on) {
-            const char* next = goes_on ? find_up_task(index + 1, memory.prepared).gate() : nullptr;
-            run_up_task(find_up_task(index, memory.prepared), memory, next);
-        });
+        const auto run = [&](RangeQueue::Claim claim) {
+            const UpTask task = find_up_task(claim.first, memory.prepared);
+            const int n_rows = std::min(claim.count * up_rows_, task.bank->width - task.row);
+            const int done = ceil_div(n_rows, up_rows_), next = claim.first + done;
+            run_up_task(task, n_rows, memory,
+                        claim.follows(done) ? find_up_task(next, memory.prepared).gate() : nullptr);
+            return done;
+        };
+        queue.share(n_tasks, most_up_rows_ / up_rows_, call.thread, call.n_threads, run);
     }
 
     // A task is some rows of the result, for all tokens. It takes the experts in turn, so the sums
@@ -109,25 +117,27 @@ public:
     void down(const Call& call, RangeQueue& queue) const {
         const auto memory = workspace_.memory(call);
         if (workspace_.is_repeated()) encode_hidden(memory);
-        const int n_tasks = ceil_div(n_embd_, down_rows_);
-        queue.share(n_tasks, call.thread, call.n_threads, [&](int index, bool goes_on) {
-            const int first = index * down_rows_, n_rows = std::min(down_rows_, n_embd_ - first);
+        const auto run = [&](RangeQueue::Claim claim) {
+            const int first = claim.first * kFewRows;
+            const int n_rows = std::min(claim.count * kFewRows, n_embd_ - first);
             // Rows of the result lie a power of two apart, and would crowd a few cache sets.
             float* sums = results_.in(memory.own);
             std::fill_n(sums, n_tokens_ * n_rows, 0.0f);
-            for (const Bank& bank : banks_) {
-                const bool last = &bank == &banks_.back();
-                const char* next = !last ? first_down(banks_.back(), first, memory.prepared)
-                                   : goes_on
-                                       ? first_down(banks_.front(), first + n_rows, memory.prepared)
-                                       : nullptr;
-                add_down(bank, first, n_rows, memory.prepared, sums, next);
+            const Bank &front = banks_.front(), &routed = banks_.back();
+            if (op_.shared) {
+                add_down(front, first, n_rows, memory.prepared, sums,
+                         first_down(routed, first, memory.prepared));
             }
+            add_down(routed, first, n_rows, memory.prepared, sums,
+                     claim.goes_on ? first_down(front, first + n_rows, memory.prepared) : nullptr);
             for (int t = 0; t < n_tokens_; ++t, sums += n_rows) {
                 std::transform(sums, sums + n_rows, row(op_.residual, t) + first,
                                row(call.out, t) + first, std::plus<>());
             }
-        });
+            return claim.count;
+        };
+        queue.share(ceil_div(n_embd_, kFewRows), most_down_rows_ / kFewRows, call.thread,
+                    call.n_threads, run);
     }
 
 private:
@@ -140,15 +150,6 @@ private:
         const char* up() const { return bank->up.rows(row, group.expert); }
     };
 
-    // Each task reads all the hidden activations, so it takes as many rows as leave the threads
-    // enough tasks to even out, and its sums in the L2 cache.
-    int choose_down_rows(int n_threads) const {
-        int rows = kSpan / 2;
-        while (rows > kFewRows && (n_embd_ < 4 * n_threads * rows || n_tokens_ * rows > 65536))
-            rows /= 2;
-        return rows;
-    }
-
     int n_up_tasks(const Bank& bank, char* prepared) const {
         return *bank.n_groups.in(prepared) * ceil_div(bank.width, up_rows_);
     }
@@ -160,10 +161,11 @@ private:
         return {bank, bank->groups.in(prepared)[index / per_group], index % per_group * up_rows_};
     }
 
-    void run_up_task(const UpTask& task, const Workspace::Memory& memory, const char* next) const {
+    void run_up_task(const UpTask& task, int n_rows, const Workspace::Memory& memory,
+                     const char* next) const {
         const Bank& bank = *task.bank;
         const Visit* visits = bank.visits.in(memory.prepared) + task.group.first;
-        const int count = task.group.count, n_rows = std::min(up_rows_, bank.width - task.row);
+        const int count = task.group.count;
         const auto multiply = [&](const WeightMatrix& matrix, const char* rows, float* y,
                                   const char* then) {
             Token tokens[kGroupTokens];
@@ -225,7 +227,7 @@ private:
     const int n_embd_, n_tokens_;
     Workspace workspace_;
     Input input_;
-    const int up_rows_, down_rows_;  // of a task
+    const int up_rows_, most_up_rows_, most_down_rows_;  // of a task, and of a claim
     const Region<float> normed_, results_;
     std::vector<Bank> banks_;
 };

@@ -1,7 +1,7 @@
 // Products of floating-point weights, in float32 throughout.
 #pragma once
 
-#include "ops/cpu/products/panel.h"
+#include "ops/cpu/products/lone_token.h"
 
 namespace qn::cpu::QN_ISA {
 
@@ -92,25 +92,26 @@ struct FloatUnpacker {
     }
 
     // With nothing to decode, plain dot products are the cheapest.
-    static Floats multiply_strip(const Product& p, const char* weights, uintptr_t next) {
-        constexpr int kVectors = kWidthUnit / kLanes;
-        Prefetcher ahead{next, size(kWidthUnit)};
-        float results[kLanes];
-        for (float& result : results) {
-            Floats sums[kVectors] = {};
-            for (int column = 0; column < p.n_in; column += kWidthUnit) {
-                const char* x = p.tokens->x + Method::offset(column, p.span_stride);
+    static Floats multiply_strip(const Product& p, Blocks blocks, const Ahead& next) {
+        Floats sums[kLanes] = {};
+        for (int column = 0; column < p.n_in; column += kWidthUnit) {
+            const auto* x =
+                reinterpret_cast<const float*>(p.tokens->x + Method::offset(column, p.span_stride));
+            Prefetcher ahead = next.during(column / kSpan);
+            ahead.at += size(column % kSpan);
+            QN_UNROLL
+            for (int l = 0; l < kLanes; ++l) {
+                const char* row = blocks.first + l * blocks.stride + size(column);
                 ahead.advance<size(kWidthUnit) / kCacheLine>();
                 QN_UNROLL
-                for (int i = 0; i < kVectors; ++i, weights += size(kLanes)) {
-                    const Floats values = load(reinterpret_cast<const float*>(x) + i * kLanes);
-                    sums[i] = fma(Format::load(weights), values, sums[i]);
+                for (int i = 0; i < kWidthUnit; i += kLanes) {
+                    sums[l] = fma(Format::load(row + size(i)), load(x + i), sums[l]);
                 }
             }
-            for (int i = 1; i < kVectors; ++i) sums[0] = sums[0] + sums[i];
-            result = sum_of(sums[0]);
         }
-        return load(results);
+        transpose(sums);
+        for (int l = 1; l < kLanes; ++l) sums[0] = sums[0] + sums[l];
+        return sums[0];
     }
 };
 

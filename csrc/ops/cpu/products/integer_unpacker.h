@@ -7,6 +7,7 @@
 #pragma once
 
 #include "ops/cpu/products/integer_method.h"
+#include "ops/cpu/products/lone_token.h"
 
 namespace qn::cpu::QN_ISA {
 
@@ -31,32 +32,34 @@ public:
     static QN_NOINLINE void unpack(Blocks blocks, int width, const Codebooks& codebooks,
                                    typename Method::Strip& strip, Prefetcher& prefetcher) {
         Prefetcher ahead = prefetcher;
-        unpack_to(strip, blocks, width, codebooks, ahead);
+        unpack_to(strip, blocks, width, codebooks,
+                  [&](size_t) { ahead.advance<strip_lines(size(kSpan))>(); });
         prefetcher = ahead;
     }
 
-    static QN_NOINLINE Floats multiply_strip(const Product& p, const char* weights,
-                                             uintptr_t next) {
-        Prefetcher ahead{next, (size(kSpan) * kLanes + 7) / 8};
+    static QN_NOINLINE Floats multiply_strip(const Product& p, Blocks blocks, const Ahead& next) {
         Floats result = zero();
-        const char* x = p.tokens->x;
-        for (int column = 0; column < p.n_in; column += kSpan) {
-            const int width = p.n_in - column < kSpan ? p.n_in - column : kSpan;
+        for (int span = 0; span * kSpan < p.n_in; ++span, blocks.first += size(kSpan)) {
+            const int left = p.n_in - span * kSpan, width = left < kSpan ? left : kSpan;
             typename Method::Passing passing;
-            passing.x = reinterpret_cast<const typename S::Span*>(x);
-            unpack_to(passing, {weights, p.row_bytes}, width, *p.codebooks, ahead);
+            passing.x =
+                reinterpret_cast<const typename S::Span*>(p.tokens->x + span * p.span_stride);
+            Prefetcher ahead = next.during(span);
+            unpack_to(passing, blocks, width, *p.codebooks, [&](size_t eighth) {
+                for (size_t lane = eighth * kLanes / 8; lane < (eighth + 1) * kLanes / 8; ++lane) {
+                    ahead.advance<(size(kSpan) + kCacheLine - 1) / kCacheLine>();
+                }
+            });
             result = passing.add_to(result, width);
-            weights += size(kSpan);
-            x += p.span_stride;
         }
         return result;
     }
 
 private:
-    template <class Target>
+    template <class Target, class Pace>
     struct Out {
         Target& target;
-        Prefetcher& ahead;
+        Pace pace;
         size_t first_column;  // of the block, in the strip
         Floats block_scale;
 
@@ -78,7 +81,7 @@ private:
 
         // Sixteen values, from the block's `first` on. A group's halves come in order.
         QN_INLINE void values(int first, const Columns& c) {
-            if (first % 32 == 0) ahead.advance<strip_lines(size(kSpan))>();
+            if (first % 32 == 0) pace((first_column + first) / 32);
             const auto flip = [](Ints x) { return x ^ bytes(0x80); };
             target.take(first_column + first, kFlip ? c.map(flip) : c);
         }
@@ -91,13 +94,14 @@ private:
         }
     };
 
-    template <class Target>
+    // pace(i) is called once for the i-th 32 columns.
+    template <class Target, class Pace>
     static QN_INLINE void unpack_to(Target& target, Blocks blocks, int width,
-                                    const Codebooks& codebooks, Prefetcher& ahead) {
+                                    const Codebooks& codebooks, Pace pace) {
         const size_t n_blocks = Format::kBlock == kSpan ? 1 : size_t(width) / Format::kBlock;
         QN_KEEP_LOOP
         for (size_t i = 0; i < n_blocks; ++i, blocks.first += Format::kBytes) {
-            Out<Target> out{target, ahead, i * Format::kBlock, zero()};
+            Out<Target, Pace> out{target, pace, i * Format::kBlock, zero()};
             Format::unpack(blocks, codebooks, out);
         }
     }

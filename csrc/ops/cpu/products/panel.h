@@ -1,4 +1,4 @@
-// The loop that all products share.
+// The product with several tokens.
 //
 // A panel is two strips of kLanes rows, and a stretch of their columns. It is unpacked into the L1
 // cache with one row in each lane, and then multiplied by every token. So a weight is unpacked once
@@ -42,6 +42,11 @@ struct Prefetcher {
     }
 };
 
+// The cache lines that hold 32 columns of a strip.
+constexpr int strip_lines(size_t span_bytes) {
+    return int((span_bytes * kLanes + 8 * kCacheLine - 1) / (8 * kCacheLine));
+}
+
 // Lines that a tile asks for after each 32 columns.
 inline constexpr int kTileLines = kLanes / 4;
 
@@ -68,6 +73,13 @@ QN_INLINE void multiply_tile(int n_tokens, const typename Method::Strip* panel, 
     if constexpr (kTokens > 1) multiply_tile<Method, kTokens - 1>(n_tokens, panel, tile, ahead);
 }
 
+QN_INLINE void prefetch_results(const Token* tokens, int n_tokens, int row) {
+    for (int t = 0; t < n_tokens; ++t) {
+        prefetch(tokens[t].y + row);
+        if (tokens[t].base) prefetch(tokens[t].base + row);
+    }
+}
+
 QN_INLINE void write_strip(const Token& token, int row, int n_rows, Floats sums) {
     const Floats base = token.base ? load_first(token.base + row, n_rows - row) : zero();
     store_first(token.y + row, fma(splat(token.factor), sums, base), n_rows - row);
@@ -76,7 +88,6 @@ QN_INLINE void write_strip(const Token& token, int row, int n_rows, Floats sums)
 // An Unpacker has a Method, and
 //   size(n)      the bytes of n weights
 //   unpack(blocks, width, codebooks, strip, ahead)      which advances `ahead` once for 32 columns
-//   multiply_strip(product, weights, next)      kLanes rows times one token, prefetching `next`
 // A Method has a Strip of kWidth columns, and
 //   offset(column, span_stride)      of that column in a token's activations
 //   multiply<tokens>(panel, tile, ahead)      which adds to the sums, and advances likewise
@@ -92,14 +103,15 @@ void multiply_panels(const Product& p, int first_row) {
     const int tile_tokens = p.n_tokens / n_tiles, n_larger = p.n_tokens % n_tiles;
 
     // Bytes to prefetch at each advance.
-    const size_t due = (Unpacker::size(kSpan) * kPanelRows + 7) / 8,
-                 even = due / (kStrips + n_tiles);
+    const size_t due = (Unpacker::size(kSpan) * kPanelRows + 7) / 8;
+    const size_t even = due / (kStrips + n_tiles);
     const size_t tile_step = even < kTileLines * kCacheLine ? even : kTileLines * kCacheLine;
     const size_t strip_step = (due - n_tiles * tile_step + kStrips - 1) / kStrips;
 
     for (int row = first_row; row < p.n_rows; row += kPanelRows) {
         const char* weights = p.weights + row * p.row_bytes;
         const int n_rows = p.n_rows - row;
+        const int last_row = (n_rows < kPanelRows ? p.n_rows : row + kPanelRows) - 1;
         const char* next = n_rows > kPanelRows ? weights + kPanelRows * p.row_bytes : p.next;
         Prefetcher ahead{reinterpret_cast<uintptr_t>(next ? next : weights), 0};
         if (n_rows < kPanelRows) std::memset(padded, 0, sizeof padded);
@@ -124,13 +136,7 @@ void multiply_panels(const Product& p, int first_row) {
             Tile tile{p.tokens, Method::offset(column, p.span_stride), width, sums};
             for (int i = 0; i < n_tiles; ++i) {
                 const int n_tokens = tile_tokens + (i < n_larger);
-                if (column + width == p.n_in) {
-                    for (int t = 0; t < n_tokens; ++t) {
-                        const int last = row + (n_rows < kPanelRows ? n_rows : kPanelRows) - 1;
-                        prefetch(tile.tokens[t].y + last);
-                        if (tile.tokens[t].base) prefetch(tile.tokens[t].base + last);
-                    }
-                }
+                if (column + width == p.n_in) prefetch_results(tile.tokens, n_tokens, last_row);
                 multiply_tile<Method>(n_tokens, panel, tile, ahead);
                 tile.tokens += n_tokens;
                 tile.sums += n_tokens;
@@ -142,38 +148,5 @@ void multiply_panels(const Product& p, int first_row) {
         }
     }
 }
-
-// One token has no use for a panel. Returns the number of rows done, which are whole strips.
-template <class Unpacker>
-int multiply_strips(const Product& p) {
-    // Enough bytes to cover the latency of memory.
-    constexpr size_t kLead = 8192;
-    const int wanted = int((kLead - 1) / (kLanes * p.row_bytes) + 1) * kLanes;
-    const int lead = wanted < p.n_rows ? wanted : p.n_rows;
-    int row = 0;
-    for (; row + kLanes <= p.n_rows; row += kLanes) {
-        const bool beyond = row + lead >= p.n_rows;
-        const auto start = reinterpret_cast<uintptr_t>(beyond && p.next ? p.next : p.weights);
-        const uintptr_t next = start + (beyond ? row + lead - p.n_rows : row + lead) * p.row_bytes;
-        const Floats sums = Unpacker::multiply_strip(p, p.weights + row * p.row_bytes, next);
-        write_strip(*p.tokens, row, p.n_rows, sums);
-    }
-    return row;
-}
-
-template <class Unpacker>
-void multiply(const Product& p) {
-    const int done = p.n_tokens == 1 ? multiply_strips<Unpacker>(p) : 0;
-    if (done < p.n_rows) multiply_panels<Unpacker>(p, done);
-}
-
-// The cache lines that hold 32 columns of a strip.
-constexpr int strip_lines(size_t span_bytes) {
-    return int((span_bytes * kLanes + 8 * kCacheLine - 1) / (8 * kCacheLine));
-}
-
-template <class Unpacker>
-inline constexpr ProductKernel kKernel = {Unpacker::Method::encode, Unpacker::Method::kSpanBytes,
-                                          multiply<Unpacker>};
 
 }  // namespace qn::cpu::QN_ISA

@@ -18,6 +18,16 @@ const ProductKernels product_kernels = {[](ggml_type) -> const ProductKernel* { 
 namespace qn::cpu::QN_ISA {
 namespace {
 
+template <class Unpacker>
+void multiply(const Product& p) {
+    const int done = p.n_tokens == 1 ? LoneToken<Unpacker>(p).multiply() : 0;
+    if (done < p.n_rows) multiply_panels<Unpacker>(p, done);
+}
+
+template <class Unpacker>
+constexpr ProductKernel kKernel = {Unpacker::Method::encode, Unpacker::Method::kSpanBytes,
+                                   multiply<Unpacker>};
+
 #define QN_FORMAT(Unpacker, Format) \
     if (type == GGML_TYPE_##Format) return &kKernel<Unpacker<Format>>
 

@@ -68,9 +68,12 @@ public:
                 row(call.out, t)[n_out_] = last_results_.in(prepared)[t];
         }
         const int n_tasks = ceil_div(n_tokens_, tile_tokens_) * tile_tasks_;
-        queue.share(n_tasks, call.thread, call.n_threads, [&](int index, bool goes_on) {
-            const Task task = find_task(index);
+        const int most = n_tokens_ == 1 ? kMostTasks : 1;
+        queue.share(n_tasks, most, call.thread, call.n_threads, [&](RangeQueue::Claim claim) {
+            const Task task = find_task(claim.first);
             const WeightMatrix& matrix = task.part->matrix;
+            const int n_rows = std::min(claim.count * kTaskRows, matrix.n_rows() - task.row);
+            const int done = ceil_div(n_rows, kTaskRows);
             const int n_tokens = std::min(tile_tokens_, n_tokens_ - task.token);
             const int column = task.part->first_out + task.row;
             Token tokens[kMaxTokens];
@@ -79,13 +82,15 @@ public:
                              op_.residual ? row(op_.residual, t) + column : nullptr, 1,
                              row(call.out, t) + column};
             }
-            matrix.multiply(task.weights(), std::min(kTaskRows, matrix.n_rows() - task.row), tokens,
-                            n_tokens, goes_on ? find_task(index + 1).weights() : nullptr);
+            matrix.multiply(
+                task.weights(), n_rows, tokens, n_tokens,
+                claim.follows(done) ? find_task(claim.first + done).weights() : nullptr);
+            return done;
         });
     }
 
 private:
-    static constexpr int kTaskRows = 32;
+    static constexpr int kTaskRows = 32, kMostTasks = 128;
 
     struct Part {
         WeightMatrix matrix;

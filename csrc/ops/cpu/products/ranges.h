@@ -8,26 +8,35 @@
 namespace qn::cpu {
 
 // Each thread has a range of consecutive tasks, so it knows what to prefetch. When that is done it
-// takes tasks from the far ends of the others' ranges. One queue serves any number of nodes, as
-// long as a barrier lies between them.
+// takes tasks from the far ends of the others' ranges. A claim is for half of what a range has
+// left: long runs at first, which stream best, and short ones at the end, which even out the
+// threads. One queue serves any number of nodes, as long as a barrier lies between them.
 class RangeQueue {
 public:
-    // Every thread of the node calls it with the same count. run(i, goes_on) happens once for each
-    // i; goes_on tells whether this thread is likely to run i + 1 next.
+    struct Claim {
+        int first, count;
+        bool goes_on;  // this thread will probably get the tasks that follow too
+
+        // Whether this thread will go on to the task after its first `done`.
+        bool follows(int done) const { return done < count || goes_on; }
+    };
+
+    // Every thread of the node calls it with the same count. run(claim) gets at most `most` tasks,
+    // does one or more from their front, and returns how many.
     template <class Run>
-    void share(int count, int thread, int n_threads, Run&& run) {
+    void share(int count, int most, int thread, int n_threads, Run&& run) {
         const int n_ranges = std::min(n_threads, kMaxRanges);
+        const auto bound = [&](int range) { return int(int64_t(count) * range / n_ranges); };
         for (int i = 0; i < n_ranges; ++i) {
             const int range = (thread + i) % n_ranges;
-            const int begin = int(int64_t(count) * range / n_ranges);
-            const int end = int(int64_t(count) * (range + 1) / n_ranges);
-            std::atomic<uint64_t>& taken = ranges_[range].taken;
-            const auto remains = [&](uint64_t t) { return begin + front(t) + back(t) < end; };
-            while (remains(taken.load(std::memory_order_relaxed))) {
-                const bool own = range == thread;
-                const uint64_t t = taken.fetch_add(own ? 1 : kBack, std::memory_order_relaxed);
-                if (!remains(t)) break;
-                run(own ? begin + front(t) : end - 1 - back(t), own && remains(t + 1));
+            for (Claim claim; (claim = ranges_[range].take(bound(range), bound(range + 1), most,
+                                                           range == thread))
+                                  .count > 0;) {
+                while (claim.count > 0) {
+                    const int done = run(claim);
+                    claim.first += done;
+                    claim.count -= done;
+                }
             }
         }
         if (n_finished_.fetch_add(1, std::memory_order_acq_rel) == n_threads - 1) {
@@ -38,12 +47,23 @@ public:
 
 private:
     static constexpr int kMaxRanges = 128;
-    static constexpr uint64_t kBack = uint64_t(1) << 32;
-    static int front(uint64_t taken) { return int(taken % kBack); }
-    static int back(uint64_t taken) { return int(taken / kBack); }
 
     struct alignas(128) Range {
-        std::atomic<uint64_t> taken{0};  // how many from the front, and from the back
+        std::atomic<uint64_t> taken{
+            0};  // how many from the back, and in the low half from the front
+
+        Claim take(int begin, int end, int most, bool from_front) {
+            for (uint64_t before = taken.load(std::memory_order_relaxed);;) {
+                const int first = begin + int(before & 0xffffffff), last = end - int(before >> 32);
+                const int count = std::min(most, (last - first + 1) / 2);
+                const uint64_t after = before + (uint64_t(count) << (from_front ? 0 : 32));
+                if (count == 0 ||
+                    taken.compare_exchange_weak(before, after, std::memory_order_relaxed)) {
+                    return {from_front ? first : last - count, count,
+                            from_front && first + count < last};
+                }
+            }
+        }
     };
 
     Range ranges_[kMaxRanges];

@@ -1,0 +1,79 @@
+// The product with one token, which has no use for a panel and waits only for memory.
+//
+// An Unpacker's multiply_strip(product, blocks, ahead) returns a strip's rows times the token.
+#pragma once
+
+#include "ops/cpu/products/panel.h"
+
+namespace qn::cpu::QN_ISA {
+
+// What to prefetch during a strip: for each lane and span, a span's bytes from
+// first + lane * lane_stride + span * span_stride.
+struct Ahead {
+    uintptr_t first;
+    size_t lane_stride, span_stride;
+
+    QN_INLINE Prefetcher during(int span) const {
+        return {first + span * span_stride, lane_stride};
+    }
+};
+
+template <class Unpacker>
+class LoneToken {
+public:
+    explicit LoneToken(const Product& product) : p(product) {}
+
+    // Returns the number of rows done: all whole strips.
+    int multiply() const {
+        int lane_rows = p.n_rows / kLanes;
+        if (lane_rows % 2 == 0) --lane_rows;  // an even count would put the lanes in one cache set
+        int row = 0;
+        if (lane_rows > 0 && lane_rows * p.row_bytes >= kShortestStream) {
+            multiply_streams(lane_rows);
+            row = lane_rows * kLanes;
+        }
+        const int strips_ahead = int((kLead - 1) / (kLanes * p.row_bytes) + 1);
+        const int lead = strips_ahead * kLanes < p.n_rows ? strips_ahead * kLanes : p.n_rows;
+        for (; row + kLanes <= p.n_rows; row += kLanes) {
+            const Blocks blocks{p.weights + row * p.row_bytes, p.row_bytes};
+            write_strip(*p.tokens, row, p.n_rows,
+                        Unpacker::multiply_strip(p, blocks, strip_at(row + lead)));
+        }
+        return row;
+    }
+
+private:
+    static constexpr size_t kSpanBytes = Unpacker::size(kSpan);
+    // Bytes to prefetch ahead: alone, and behind the hardware's prefetcher.
+    static constexpr size_t kLead = 8192, kStreamLead = 320;
+    static constexpr size_t kShortestStream = 12 << 10;
+
+    // Adjacent rows, which may lie beyond this product, from front to back.
+    Ahead strip_at(int row) const {
+        const bool beyond = row >= p.n_rows;
+        const auto start = reinterpret_cast<uintptr_t>(beyond && p.next ? p.next : p.weights);
+        return {start + (beyond ? row - p.n_rows : row) * p.row_bytes, kSpanBytes,
+                kLanes * kSpanBytes};
+    }
+
+    // Each lane reads consecutive rows of its own. The hardware follows such long streams, and
+    // keeps more of their lines in flight than our prefetches can.
+    void multiply_streams(int lane_rows) const {
+        const Token& token = *p.tokens;
+        for (int i = 0; i < lane_rows; ++i) {
+            const Blocks blocks{p.weights + i * p.row_bytes, lane_rows * p.row_bytes};
+            const Ahead along{reinterpret_cast<uintptr_t>(blocks.first) + kStreamLead,
+                              blocks.stride, kSpanBytes};
+            const Floats sums = Unpacker::multiply_strip(
+                p, blocks, i + 1 < lane_rows ? along : strip_at(lane_rows * kLanes));
+            float lanes[kLanes] = {};
+            for (int l = 0; l < kLanes && token.base; ++l) lanes[l] = token.base[l * lane_rows + i];
+            store(lanes, fma(splat(token.factor), sums, load(lanes)));
+            for (int l = 0; l < kLanes; ++l) token.y[l * lane_rows + i] = lanes[l];
+        }
+    }
+
+    const Product& p;
+};
+
+}  // namespace qn::cpu::QN_ISA

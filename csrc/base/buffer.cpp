@@ -1,5 +1,9 @@
 #include "base/buffer.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace qn {
 namespace {
 
@@ -45,10 +49,22 @@ void read_rows(const ggml_tensor* x, float* data, size_t count) {
     ggml_backend_tensor_get_2d(x, data, 0, row_bytes, x->ne[1], x->nb[1], row_bytes);
 }
 
+void prefer_huge_pages([[maybe_unused]] ggml_backend_buffer_t buffer) {
+#ifdef MADV_HUGEPAGE
+    constexpr uintptr_t kHugePage = 2 << 20;
+    if (!ggml_backend_buffer_is_host(buffer)) return;
+    const auto base = uintptr_t(ggml_backend_buffer_get_base(buffer));
+    const uintptr_t first = round_up(base, kHugePage);
+    const uintptr_t last = (base + ggml_backend_buffer_get_size(buffer)) / kHugePage * kHugePage;
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
 Buffer::Buffer(const Device& device, ggml_backend_buffer_type_t type, size_t bytes,
                const std::string& purpose)
     : buffer_(ggml_backend_buft_alloc_buffer(type, bytes)) {
     if (!buffer_) throw out_of_memory(device, purpose, bytes);
+    prefer_huge_pages(get());
 }
 
 Buffer Buffer::zeroed(const Device& device, size_t bytes, const std::string& purpose) {
@@ -65,6 +81,7 @@ Buffer Buffer::zeroed(const Device& device, size_t bytes, const std::string& pur
     buffer.zero_pages_.reset(memory);
     std::align(kCacheLine, bytes, memory, space);
     buffer.buffer_.reset(ggml_backend_cpu_buffer_from_ptr(memory, bytes));
+    prefer_huge_pages(buffer.get());
     return buffer;
 }
 

@@ -29,6 +29,10 @@ ggml_backend_buffer_type_t staging_type(const Device& device);
 // size.
 void read_rows(const ggml_tensor* x, float* data, size_t count);
 
+// Kernels stride through activations a page or more at a time, so small pages cost a TLB miss for
+// each row. It does nothing to buffers that are not in RAM.
+void prefer_huge_pages(ggml_backend_buffer_t buffer);
+
 class Buffer {
 public:
     Buffer() = default;

@@ -62,11 +62,14 @@ void Scheduler::load(Builder& builder, bool profile) {
     builder_ = &builder;
     measured_.assign(builder.phases().size(), {});
     std::map<int, Tensor> last_nodes;
+    std::set<ggml_backend_buffer_t> buffers;
     for (const Builder::Node& node : builder.nodes()) {
         if (node.kind == Builder::Kind::view) continue;
         ++measured_[node.phase].launches;
         last_nodes[node.phase] = node.tensor;
+        if (!node.tensor->view_src) buffers.insert(node.tensor->buffer);
     }
+    for (ggml_backend_buffer_t buffer : buffers) prefer_huge_pages(buffer);
     phase_ends_.clear();
     for (const auto& [phase, node] : last_nodes) phase_ends_[node] = phase;
     ggml_backend_sched_set_eval_callback(scheduler_.get(), profile ? on_node : nullptr, this);

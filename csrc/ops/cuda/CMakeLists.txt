@@ -17,16 +17,16 @@ target_sources(qn_core PRIVATE
     tier_delta.cpp)
 qn_hopper_sources(qn_core attention/prefill_hopper.cu)
 target_sources(qn_core PRIVATE
-    candidates.cu
-    gemm_convert.cu
-    gemm_dispatch.cu
-    gemm_experts_down.cu
-    gemm_experts_up.cu
-    gemm_project.cu
-    gemv_experts_down.cu
-    gemv_experts_up.cu
-    gemv_project.cu
-    matrix.cu
-    products.cpp
-    swiglu.cu
+    products/candidates.cu
+    products/gemm.cpp
+    products/gemm_ampere.cu
+    products/gemm_convert.cu
+    products/gemm_dispatch.cu
+    products/gemv_experts_down.cu
+    products/gemv_experts_up.cu
+    products/gemv_project.cu
+    products/matrix.cu
+    products/products.cpp
+    products/swiglu.cu
     tier_products.cpp)
+qn_hopper_sources(qn_core products/gemm_hopper.cu)

@@ -15,6 +15,11 @@ inline constexpr float kLog2E = 1.44269504089f;
 __device__ __forceinline__ int lane_index() { return int(threadIdx.x % kWarp); }
 __device__ __forceinline__ int warp_index() { return int(threadIdx.x / kWarp); }
 
+// The same, in a way that tells the compiler that all lanes agree. The whole warp must call.
+__device__ __forceinline__ int uniform_warp_index() {
+    return __shfl_sync(kAllLanes, warp_index(), 0);
+}
+
 template <class To, class From>
 __device__ __forceinline__ To bit_cast(const From& from) {
     static_assert(sizeof(To) == sizeof(From));

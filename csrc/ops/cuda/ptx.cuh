@@ -147,6 +147,13 @@ __device__ __forceinline__ void mma_s8_k16(int (&d)[4], uint32_t a0, uint32_t a1
 
 // ---- Arithmetic ----
 
+// Hides a value's origin from the compiler, which then cannot move what depends on it to before
+// this point, nor its computation to after.
+__device__ __forceinline__ int opaque(int x) {
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
 // Two halves, `low` first. Values beyond the format's range become its largest, not infinity.
 __device__ __forceinline__ uint32_t pack_f16(float low, float high) {
     uint32_t r;

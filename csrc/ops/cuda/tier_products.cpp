@@ -2,7 +2,7 @@
 // each op is described twice: then, to size its workspace, and again when it runs.
 #include <algorithm>
 
-#include "ops/cuda/products.h"
+#include "ops/cuda/products/products.h"
 #include "ops/cuda/tier.h"
 
 namespace qn::cuda {

@@ -61,6 +61,8 @@ qn_cuda_test(attention TESTS attention_test.cpp
     HOPPER_KERNELS attention/prefill_hopper.cu)
 qn_cuda_test(products
     TESTS products_bench.cpp products_test.cpp random_matrix.cpp
-    KERNELS candidates.cu gemm_convert.cu gemm_dispatch.cu gemm_experts_down.cu gemm_experts_up.cu
-        gemm_project.cu gemv_experts_down.cu gemv_experts_up.cu gemv_project.cu matrix.cu
-        products.cpp swiglu.cu)
+    KERNELS products/candidates.cu products/gemm.cpp products/gemm_ampere.cu
+        products/gemm_convert.cu products/gemm_dispatch.cu products/gemv_experts_down.cu
+        products/gemv_experts_up.cu products/gemv_project.cu products/matrix.cu
+        products/products.cpp products/swiglu.cu
+    HOPPER_KERNELS products/gemm_hopper.cu)

@@ -113,6 +113,17 @@ void wgmma(float (&d)[kTiles][4], uint64_t a, uint64_t b, bool add) {
     });
 }
 
+template <int kColumns>
+void wgmma_across(float (*d)[4], const uint32_t (&a)[4], uint64_t b) {
+    emulator::product_groups().back().push_back([d, &a, b] {
+        using emulator::described_pair;
+        const int g = lane_index() / 4, k = lane_index() % 4 * 2;
+        for (int i = 0; i < kColumns / 8; ++i) {
+            mma_f16(d[i], a, described_pair(b, 8 * i + g, k), described_pair(b, 8 * i + g, k + 8));
+        }
+    });
+}
+
 inline void wgmma_128(float (*d)[4], const uint32_t (&a)[4], uint64_t b) {
     emulator::product_groups().back().push_back([d, &a, b] {
         using emulator::described_pair;

@@ -149,6 +149,8 @@ inline void mma_s8_k16(int (&d)[4], uint32_t a0, uint32_t a1, uint32_t b) {
     mma_s8(d, {a0, a1, 0, 0}, b, 0);
 }
 
+inline int opaque(int x) { return x; }
+
 inline uint32_t pack_f16(float low, float high) {
     const auto clamp = [](float x) { return fabsf(x) > 65504 ? copysignf(65504, x) : x; };
     return emulator::bits<uint32_t>(__floats2half2_rn(clamp(low), clamp(high)));

@@ -1,7 +1,7 @@
 // The vector form of the products.
 #pragma once
 
-#include "ops/cuda/products.h"
+#include "ops/cuda/products/products.h"
 
 namespace qn::cuda::gemv {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/cuda/common.cuh"
-#include "ops/cuda/products.h"
+#include "ops/cuda/products/products.h"
 
 namespace qn::cuda {
 

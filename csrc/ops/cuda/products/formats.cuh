@@ -3,31 +3,39 @@
 #pragma once
 
 #include "ops/cuda/common.cuh"
-#include "ops/cuda/matrix.h"
+#include "ops/cuda/products/matrix.h"
 
 namespace qn::cuda {
 
 // 32 consecutive weights of a quantised format F, as unsigned bytes:
-//   weight[i] = scale[i / F::kSpan] * (q[i] - F::kZero) - min[i / F::kSpan]
+//   weight[i] = scale[i / F::kScaled] * (q[i] - F::kZero) - min[i / F::kScaled]
 struct Group {
     uint32_t q[8];
     float scale[2];
     float min[2];
 };
 
+// A chunk takes kChunkBytes and starts on a multiple of kAlignment. Copies move 16-byte units, of
+// which it touches up to kSpan bytes. In shared memory rows lie an odd number of units apart, which
+// spreads them over the banks.
+template <ggml_type kType_, int kChunkBytes_, int kAlignment_>
+struct Format {
+    static constexpr ggml_type kType = kType_;
+    static constexpr int kChunkBytes = kChunkBytes_, kAlignment = kAlignment_;
+    static constexpr int kSpan = round_up(kChunkBytes + 16 - kAlignment, 16), kPitch = kSpan | 16;
+};
+
 // F::decode(chunk, quarter, half, books) gives group 2 quarter + half of a chunk in shared memory.
 // A lane takes both halves of a quarter, and where they share loads the compiler merges them.
-template <ggml_type kType_, int kZero_, int kSpan_ = 32>
-struct Quantized {
-    static constexpr ggml_type kType = kType_;
-    static constexpr int kZero = kZero_, kSpan = kSpan_;
+template <ggml_type kType, int kChunkBytes, int kAlignment, int kZero_, int kScaled_ = 32>
+struct Quantized : Format<kType, kChunkBytes, kAlignment> {
+    static constexpr int kZero = kZero_, kScaled = kScaled_;
     static constexpr bool kQuantized = true, kHasMin = kZero == 0, kHasCodebook = kZero == 128;
 };
 
 // F::load(p, w) reads 8 weights from an aligned address.
-template <ggml_type kType_, int kBytes_>
-struct Floating {
-    static constexpr ggml_type kType = kType_;
+template <ggml_type kType, int kBytes_>
+struct Floating : Format<kType, kChunk * kBytes_, 16> {
     static constexpr int kBytes = kBytes_;
     static constexpr bool kQuantized = false, kHasCodebook = false;
 };
@@ -113,7 +121,7 @@ __device__ __forceinline__ void read_scale_and_min(const uint8_t* chunk, int qua
                                                    [[maybe_unused]] const Codebooks* books)
 
 // d; 16 bytes of nibbles
-struct Q4_0 : Quantized<GGML_TYPE_Q4_0, 8> {
+struct Q4_0 : Quantized<GGML_TYPE_Q4_0, 144, 4, 8> {
     QN_DECODE {
         const uint8_t* block = chunk + 18 * (2 * quarter + half);
         const Words<4> qs(block + 2);
@@ -125,7 +133,7 @@ struct Q4_0 : Quantized<GGML_TYPE_Q4_0, 8> {
 };
 
 // d; 32 fifth bits; 16 bytes of nibbles. Mixes use it for rows that K blocks do not divide.
-struct Q5_0 : Quantized<GGML_TYPE_Q5_0, 16> {
+struct Q5_0 : Quantized<GGML_TYPE_Q5_0, 176, 4, 16> {
     QN_DECODE {
         const uint8_t* block = chunk + 22 * (2 * quarter + half);
         const Words<5> words(block + 2);
@@ -140,7 +148,7 @@ struct Q5_0 : Quantized<GGML_TYPE_Q5_0, 16> {
 };
 
 // d; 32 signed bytes
-struct Q8_0 : Quantized<GGML_TYPE_Q8_0, 128> {
+struct Q8_0 : Quantized<GGML_TYPE_Q8_0, 272, 4, 128> {
     static constexpr bool kHasCodebook = false;
     QN_DECODE {
         const uint8_t* block = chunk + 34 * (2 * quarter + half);
@@ -153,7 +161,7 @@ struct Q8_0 : Quantized<GGML_TYPE_Q8_0, 128> {
 };
 
 // 16 bytes of scale and min; 64 of 2-bit fields; d, dmin
-struct Q2_K : Quantized<GGML_TYPE_Q2_K, 0, 16> {
+struct Q2_K : Quantized<GGML_TYPE_Q2_K, 84, 4, 0, 16> {
     QN_DECODE {
         const uint8_t* qs = chunk + 16 + quarter / 2 * 32;
         const uint32_t scales = at<uint32_t>(chunk + 4 * quarter) >> 16 * half;
@@ -169,7 +177,7 @@ struct Q2_K : Quantized<GGML_TYPE_Q2_K, 0, 16> {
 };
 
 // 32 bytes of third bits; 64 of 2-bit fields; 12 of 6-bit scales; d
-struct Q3_K : Quantized<GGML_TYPE_Q3_K, 4, 16> {
+struct Q3_K : Quantized<GGML_TYPE_Q3_K, 110, 2, 4, 16> {
     QN_DECODE {
         const Words<8> third(chunk), qs(chunk + 32 + quarter / 2 * 32);
         const uint32_t low = at<uint16_t>(chunk + 96 + quarter % 2 * 4 + 2 * half);
@@ -188,7 +196,7 @@ struct Q3_K : Quantized<GGML_TYPE_Q3_K, 4, 16> {
 };
 
 // The header; 128 bytes of nibbles
-struct Q4_K : Quantized<GGML_TYPE_Q4_K, 0> {
+struct Q4_K : Quantized<GGML_TYPE_Q4_K, 144, 16, 0> {
     QN_DECODE {
         Group group{};
         read_scale_and_min(chunk, quarter, half, group);
@@ -200,7 +208,7 @@ struct Q4_K : Quantized<GGML_TYPE_Q4_K, 0> {
 };
 
 // The header; 32 bytes of fifth bits; 128 of nibbles
-struct Q5_K : Quantized<GGML_TYPE_Q5_K, 0> {
+struct Q5_K : Quantized<GGML_TYPE_Q5_K, 176, 16, 0> {
     QN_DECODE {
         Group group{};
         uint32_t fifth[8];
@@ -217,7 +225,7 @@ struct Q5_K : Quantized<GGML_TYPE_Q5_K, 0> {
 };
 
 // 128 bytes of nibbles; 64 of the upper 2 bits; 16 signed scales; d
-struct Q6_K : Quantized<GGML_TYPE_Q6_K, 32, 16> {
+struct Q6_K : Quantized<GGML_TYPE_Q6_K, 210, 2, 32, 16> {
     QN_DECODE {
         const int side = quarter / 2, odd = quarter % 2;
         const Words<8> low(chunk + 64 * side + 32 * half);
@@ -236,7 +244,7 @@ struct Q6_K : Quantized<GGML_TYPE_Q6_K, 32, 16> {
 };
 
 // d; 16 bytes of indices
-struct IQ4_NL : Quantized<GGML_TYPE_IQ4_NL, 128> {
+struct IQ4_NL : Quantized<GGML_TYPE_IQ4_NL, 144, 4, 128> {
     QN_DECODE {
         const uint8_t* block = chunk + 18 * (2 * quarter + half);
         Group group{{}, {load_half(block)}, {}};
@@ -246,7 +254,7 @@ struct IQ4_NL : Quantized<GGML_TYPE_IQ4_NL, 128> {
 };
 
 // d; the upper 2 and the lower 4 bits of eight scales; 128 bytes of indices
-struct IQ4_XS : Quantized<GGML_TYPE_IQ4_XS, 128> {
+struct IQ4_XS : Quantized<GGML_TYPE_IQ4_XS, 136, 8, 128> {
     QN_DECODE {
         const int index = 2 * quarter + half;
         const uint2 header = at<uint2>(chunk);
@@ -258,7 +266,7 @@ struct IQ4_XS : Quantized<GGML_TYPE_IQ4_XS, 128> {
 };
 
 // An exponent; 16 bytes of indices into a table of doubled values
-struct MXFP4 : Quantized<GGML_TYPE_MXFP4, 128> {
+struct MXFP4 : Quantized<GGML_TYPE_MXFP4, 136, 2, 128> {
     QN_DECODE {
         const uint8_t* block = chunk + 17 * (2 * quarter + half);
         Group group{{}, {0.5f * __uint_as_float(uint32_t(*block) << 23)}, {}};
@@ -268,7 +276,7 @@ struct MXFP4 : Quantized<GGML_TYPE_MXFP4, 128> {
 };
 
 // d; 64 indices of four weights; for each group, four times 7 signs and a scale
-struct IQ3_XXS : Quantized<GGML_TYPE_IQ3_XXS, 128> {
+struct IQ3_XXS : Quantized<GGML_TYPE_IQ3_XXS, 98, 2, 128> {
     QN_DECODE {
         const int index = 2 * quarter + half;
         const Words<2> qs(chunk + 2 + 8 * index);
@@ -285,7 +293,7 @@ struct IQ3_XXS : Quantized<GGML_TYPE_IQ3_XXS, 128> {
 };
 
 // d; 64 indices of four weights; their ninth bits; 256 signs; eight scales of 4 bits
-struct IQ3_S : Quantized<GGML_TYPE_IQ3_S, 128> {
+struct IQ3_S : Quantized<GGML_TYPE_IQ3_S, 110, 2, 128> {
     QN_DECODE {
         const int index = 2 * quarter + half;
         const Words<2> qs(chunk + 2 + 8 * index);
@@ -334,25 +342,23 @@ using BF16 = Float16<GGML_TYPE_BF16>;
 }  // namespace format
 
 // clang-format off
-#define QN_FORMATS(X)                                                                     \
-    X(format::Q4_0) X(format::Q5_0) X(format::Q8_0)                                       \
-    X(format::Q2_K) X(format::Q3_K) X(format::Q4_K) X(format::Q5_K) X(format::Q6_K)       \
-    X(format::IQ4_NL) X(format::IQ4_XS) X(format::MXFP4) X(format::IQ3_XXS) X(format::IQ3_S) \
-    X(format::F32) X(format::F16) X(format::BF16)
+#define QN_FORMATS(X)                                                   \
+    X(Q4_0) X(Q5_0) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K)     \
+    X(IQ4_NL) X(IQ4_XS) X(MXFP4) X(IQ3_XXS) X(IQ3_S) X(F32) X(F16) X(BF16)
 // clang-format on
 
-// Calls visit(F{}) with the format of a supported type. Only the innermost loops branch on it, so
-// one kernel serves every mix of types.
+// Calls visit(F{}) with the format of a supported type. Each warp branches once, around its whole
+// loop, so that one kernel serves every mix of types.
 template <class Visit>
 __device__ __forceinline__ void with_format(ggml_type type, Visit visit) {
     switch (type) {
-#define QN_CASE(F) \
-    case F::kType: \
-        return visit(F{});
+#define QN_CASE(F)         \
+    case format::F::kType: \
+        return visit(format::F{});
         QN_FORMATS(QN_CASE)
 #undef QN_CASE
         default:
-            __builtin_unreachable();
+            return;
     }
 }
 

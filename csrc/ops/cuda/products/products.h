@@ -8,7 +8,7 @@
 #include <cstdlib>
 
 #include "ops/candidates.h"
-#include "ops/cuda/matrix.h"
+#include "ops/cuda/products/matrix.h"
 
 namespace qn::cuda {
 
@@ -51,7 +51,7 @@ void launch_projection(const Projection& p, void* workspace, void* stream);
 // The op Experts. Matrices are indexed by kRouted and kShared; absent ones have no rows.
 struct Mixture {
     static constexpr int kRouted = 0, kShared = 1;
-    static constexpr int kMaxExperts = 512, kMaxUsed = 31;
+    static constexpr int kMaxExperts = 512, kMaxUsed = 16;
 
     ProductInput input;
     TokenRows logits, shared_logit;

@@ -1,7 +1,8 @@
 // The matrix form of the products.
 #pragma once
 
-#include "ops/cuda/products.h"
+#include "ops/cuda/launch.h"
+#include "ops/cuda/products/products.h"
 
 namespace qn::cuda::gemm {
 
@@ -46,8 +47,33 @@ struct Conversion {
 
 void convert(const Conversion& c, void* stream);
 
-size_t project_workspace(const Projection& p);
-void project(const Projection& p, void* workspace, void* stream);
+inline constexpr int kBlockRows = 128;
+
+// The tokens that a block takes. Narrow tiles leave room for more blocks, and so for more weights
+// in flight; wide ones decode each weight for more tokens.
+inline constexpr int kNarrowTile = 32, kWideTile = 96, kHopperWideTile = 128;
+
+// Blocks that share a multiprocessor hide each other's decoding and waiting.
+constexpr int resident_blocks(int tile_tokens) { return tile_tokens == kNarrowTile ? 3 : 2; }
+
+// How blocks share out a projection. Where rows and tokens would not fill the GPU they also split
+// the chunks into parts, which add_parts() sums.
+struct Partition {
+    Partition() = default;
+    Partition(const Projection& p, void* workspace);
+
+    int tile_tokens;
+    int first_block[Projection::kMaxMatrices + 1];
+    int part_chunks, n_parts;
+    int width, part_stride;  // of a row of y, and of a part
+    uint16_t* inputs;
+    float* scales;
+    float* parts;  // [n_parts][tokens][part_stride]
+    size_t bytes;
+};
+
+void project(const Projection& p, const Partition& partition, void* stream);
+void add_parts(const Projection& p, const Partition& partition, void* stream);
 
 // A pair is one slot of one token, numbered token * n_slots + slot. A tile is up to tile_tokens
 // pairs of one expert.
@@ -59,6 +85,7 @@ struct Dispatch {
     // SwiGLUs and outputs are kept as halves, times this: some models' exceed the range of halves.
     static constexpr float kShrink = 1.f / 16;
 
+    Dispatch() = default;
     Dispatch(const Mixture& m, void* workspace);
 
     int tile_tokens;
@@ -66,7 +93,7 @@ struct Dispatch {
     int hidden_stride, output_stride;
     uint16_t* inputs;   // [tokens]
     uint16_t* hidden;   // [pairs], in the order of input_at()
-    uint16_t* outputs;  // [pairs], with rows r and r + 8 of every 16 side by side
+    uint16_t* outputs;  // [pairs]
     float* weights;     // [pairs]
     int* counts;        // the pairs of each expert, then the number of routed tiles
     int* members;       // [experts][tokens]: pairs
@@ -78,5 +105,32 @@ void dispatch(const Mixture& m, const Dispatch& d, void* stream);
 void experts_up(const Mixture& m, const Dispatch& d, void* stream);
 void experts_down(const Mixture& m, const Dispatch& d, void* stream);
 void combine(const Mixture& m, const Dispatch& d, void* stream);
+
+// The kernel's argument. Its loop over chunks is the same for all three products, and is slow to
+// compile, so they share one kernel and differ in how a block starts and ends.
+struct Job {
+    enum { kProject, kExpertsUp, kExpertsDown } role;
+    int tile_tokens;
+    int n_passes;   // a block's, each over new rows
+    int pitch;      // of staged rows
+    int n_buffers;  // for them
+    int ahead, fence;
+    const Codebooks* books;
+    Matrix matrices[4];
+    Projection projection;
+    Partition partition;
+    Mixture mixture;
+    Dispatch dispatch;
+
+    // Two half chunks of inputs, the weights, two words for each token, and the codebooks.
+    constexpr int shared_bytes() const {
+        return tile_tokens * (2 * kChunk + 8) + n_buffers * kBlockRows * pitch +
+               codebook_bytes(books);
+    }
+};
+
+// The kernel over mma, and over Hopper's wgmma.
+void launch_ampere(const Job& job, const Grid& grid, void* stream);
+void launch_hopper(const Job& job, const Grid& grid, void* stream);
 
 }  // namespace qn::cuda::gemm

@@ -1,7 +1,7 @@
-// Turns tokens into the matrix form's operand. A block takes one token.
+// Turns tokens into the matrix form's operand, and its partial sums into results.
 #include "ops/cuda/common.cuh"
-#include "ops/cuda/gemm.h"
 #include "ops/cuda/launch.h"
+#include "ops/cuda/products/gemm.h"
 
 namespace qn::cuda::gemm {
 namespace {
@@ -62,7 +62,27 @@ __global__ void __launch_bounds__(kThreads) convert_kernel(const __grid_constant
     }
 }
 
+// The gaps between matrices get sums of whatever the workspace held.
+__global__ void __launch_bounds__(kThreads)
+    add_parts_kernel(const __grid_constant__ Projection p, const __grid_constant__ Partition s) {
+    const int token = int(blockIdx.x), row = int(blockIdx.y * kThreads + threadIdx.x);
+    start_next_grid();
+    wait_for_inputs();
+    if (row >= s.width) return;
+    float sum = p.residual.data ? p.residual[token][row] : 0;
+#pragma unroll 8
+    for (int part = 0; part < s.n_parts; ++part) {
+        sum += s.parts[(int64_t(part) * p.input.n_tokens + token) * s.part_stride + row];
+    }
+    p.y[token][row] = sum;
+}
+
 }  // namespace
+
+void add_parts(const Projection& p, const Partition& partition, void* stream) {
+    const dim3 blocks(p.input.n_tokens, ceil_div(partition.width, kThreads));
+    launch(add_parts_kernel, {blocks, kThreads}, stream, p, partition);
+}
 
 void convert(const Conversion& c, void* stream) {
     launch(convert_kernel, {unsigned(c.input.n_tokens), kThreads}, stream, c);

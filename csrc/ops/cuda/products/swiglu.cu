@@ -1,6 +1,6 @@
 #include "ops/cuda/common.cuh"
 #include "ops/cuda/launch.h"
-#include "ops/cuda/products.h"
+#include "ops/cuda/products/products.h"
 
 namespace qn::cuda {
 namespace {

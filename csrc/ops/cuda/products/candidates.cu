@@ -1,7 +1,7 @@
 // The largest logits, by a knockout: each block keeps the best of its slice, in their order, and
 // the winners meet again until one block holds them all.
-#include "ops/cuda/choice.cuh"
 #include "ops/cuda/launch.h"
+#include "ops/cuda/products/choice.cuh"
 
 namespace qn::cuda {
 namespace {

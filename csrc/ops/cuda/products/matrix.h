@@ -17,6 +17,8 @@ struct alignas(16) Codebooks {
     uint8_t iq3_xxs[256][4], iq3_s[512][4];
 };
 
+constexpr int codebook_bytes(const Codebooks* books) { return books ? int(sizeof(Codebooks)) : 0; }
+
 // On the current GPU.
 std::shared_ptr<const Codebooks> upload_codebooks();
 
@@ -30,14 +32,19 @@ struct Matrix {
 
     constexpr int n_chunks() const { return ceil_div(n_in, kChunk); }
 
+    // Rows past the last repeat it.
+    constexpr const uint8_t* row(int expert, int index) const {
+        return data + expert * expert_bytes +
+               int64_t(index < n_out ? index : n_out - 1) * row_bytes;
+    }
+
     const uint8_t* data = nullptr;
     int64_t expert_bytes = 0;  // from one expert's rows to the next's
     ggml_type type = GGML_TYPE_F32;
     int n_in = 0, n_out = 0;
-    int row_bytes = 0, chunk_bytes = 0;
-    // Copies move whole 16-byte units, so a chunk that starts within one takes `span` bytes and
-    // keeps that skew. In shared memory rows lie `pitch` apart, which spreads them over the banks.
-    int span = 0, pitch = 0;
+    int row_bytes = 0;
+    // The constants of its format.
+    int chunk_bytes = 0, span = 0, pitch = 0;
     bool quantized = false, has_codebook = false;
 };
 

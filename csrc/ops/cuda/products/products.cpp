@@ -1,8 +1,8 @@
 // Picks the form of each product.
-#include "ops/cuda/products.h"
+#include "ops/cuda/products/products.h"
 
-#include "ops/cuda/gemm.h"
-#include "ops/cuda/gemv.h"
+#include "ops/cuda/products/gemm.h"
+#include "ops/cuda/products/gemv.h"
 
 namespace qn::cuda {
 namespace {
@@ -24,11 +24,12 @@ bool is_vector(const Mixture& m) {
 }  // namespace
 
 size_t projection_workspace(const Projection& p) {
-    return is_vector(p) ? 0 : gemm::project_workspace(p);
+    return is_vector(p) ? 0 : gemm::Partition(p, nullptr).bytes;
 }
 
 void launch_projection(const Projection& p, void* workspace, void* stream) {
-    is_vector(p) ? gemv::project(p, stream) : gemm::project(p, workspace, stream);
+    is_vector(p) ? gemv::project(p, stream)
+                 : gemm::project(p, gemm::Partition(p, workspace), stream);
 }
 
 size_t mixture_workspace(const Mixture& m) {
@@ -38,16 +39,12 @@ size_t mixture_workspace(const Mixture& m) {
 
 void launch_experts_up(const Mixture& m, void* workspace, void* stream) {
     if (is_vector(m)) return gemv::experts_up(m, static_cast<float*>(workspace), stream);
-    const gemm::Dispatch d(m, workspace);
-    gemm::dispatch(m, d, stream);
-    gemm::experts_up(m, d, stream);
+    gemm::experts_up(m, gemm::Dispatch(m, workspace), stream);
 }
 
 void launch_experts_down(const Mixture& m, void* workspace, void* stream) {
     if (is_vector(m)) return gemv::experts_down(m, static_cast<float*>(workspace), stream);
-    const gemm::Dispatch d(m, workspace);
-    gemm::experts_down(m, d, stream);
-    gemm::combine(m, d, stream);
+    gemm::experts_down(m, gemm::Dispatch(m, workspace), stream);
 }
 
 }  // namespace qn::cuda

@@ -1,12 +1,11 @@
-#include "ops/cuda/matrix.h"
+#include "ops/cuda/products/matrix.h"
 
 #include <cmath>
 #include <cstring>
 #include <initializer_list>
-#include <numeric>
 
-#include "ops/cuda/formats.cuh"
 #include "ops/cuda/launch.h"
+#include "ops/cuda/products/formats.cuh"
 
 namespace qn::cuda {
 namespace {
@@ -56,11 +55,7 @@ std::shared_ptr<const Codebooks> upload_codebooks() {
 }
 
 bool Matrix::supports(ggml_type type, int64_t n_in) {
-    bool known = false;
-#define QN_CASE(F) known |= type == F::kType;
-    QN_FORMATS(QN_CASE)
-#undef QN_CASE
-    return known && n_in > 0 && n_in % kQuarter == 0;
+    return n_in > 0 && n_in % kQuarter == 0 && Matrix(type, 0, 0).pitch > 0;
 }
 
 Matrix::Matrix(ggml_type type, int n_in, int n_out, const void* data, int64_t expert_bytes)
@@ -69,13 +64,14 @@ Matrix::Matrix(ggml_type type, int n_in, int n_out, const void* data, int64_t ex
       type(type),
       n_in(n_in),
       n_out(n_out),
-      row_bytes(int(ggml_row_size(type, n_in))),
-      chunk_bytes(int(ggml_row_size(type, kChunk))),
-      quantized(ggml_is_quantized(type)) {
-    const int alignment = std::gcd(16, std::gcd(row_bytes, chunk_bytes));
-    span = round_up(chunk_bytes + 16 - alignment, 16);
-    pitch = span | 16;
-#define QN_CASE(F) has_codebook |= type == F::kType && F::kHasCodebook;
+      row_bytes(int(ggml_row_size(type, n_in))) {
+    const auto adopt = [&](auto format) {
+        using F = decltype(format);
+        if (type != F::kType) return;
+        chunk_bytes = F::kChunkBytes, span = F::kSpan, pitch = F::kPitch;
+        quantized = F::kQuantized, has_codebook = F::kHasCodebook;
+    };
+#define QN_CASE(F) adopt(format::F{});
     QN_FORMATS(QN_CASE)
 #undef QN_CASE
 }

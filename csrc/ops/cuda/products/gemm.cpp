@@ -1,0 +1,109 @@
+// Plans the matrix form's products, and launches their kernels in order.
+#include "ops/cuda/products/gemm.h"
+
+#include <algorithm>
+
+namespace qn::cuda::gemm {
+namespace {
+
+bool is_hopper() { return current_gpu().capability == 90 && knob("G_WGMMA", 1); }
+int wide_tile() { return is_hopper() ? kHopperWideTile : kWideTile; }
+
+void run(Job& job, dim3 blocks, void* stream) {
+    for (const Matrix& m : job.matrices) job.pitch = std::max(job.pitch, m.quantized ? m.pitch : 0);
+    // A second buffer must not cost a resident block. The driver keeps 1 KB for each.
+    job.n_buffers = 2;
+    const size_t needed = size_t(job.shared_bytes() + 1024) * resident_blocks(job.tile_tokens);
+    if (needed > current_gpu().shared_bytes + 1024) job.n_buffers = 1;
+    job.n_buffers = knob("G_BUFFERS", job.n_buffers);
+    job.ahead = knob("G_AHEAD", job.n_buffers == 1 || job.pitch == 0);
+    job.fence = knob("G_FENCE", 1);
+    const Grid grid{blocks, 2 * kBlockRows, size_t(job.shared_bytes())};
+    is_hopper() ? launch_hopper(job, grid, stream) : launch_ampere(job, grid, stream);
+}
+
+Job experts_job(decltype(Job::role) role, const Mixture& m, const Dispatch& d) {
+    Job job{};
+    job.role = role, job.tile_tokens = d.tile_tokens, job.n_passes = 1, job.books = m.input.books;
+    job.mixture = m, job.dispatch = d;
+    return job;
+}
+
+}  // namespace
+
+Partition::Partition(const Projection& p, void* workspace) : first_block{} {
+    const int n_tokens = p.input.n_tokens, n_chunks = p.matrices[0].n_chunks();
+    for (int i = 0; i < Projection::kMaxMatrices; ++i) {
+        first_block[i + 1] = first_block[i] + ceil_div(p.matrices[i].n_out, kBlockRows);
+    }
+    tile_tokens = knob("G_NARROW", n_tokens <= kNarrowTile) ? kNarrowTile : wide_tile();
+    const int n_blocks = first_block[Projection::kMaxMatrices] * ceil_div(n_tokens, tile_tokens);
+    const int room = current_gpu().n_sms * resident_blocks(tile_tokens) / n_blocks;
+    part_chunks = ceil_div(n_chunks, std::clamp(room, 1, knob("G_PARTS", 8)));
+    n_parts = ceil_div(n_chunks, part_chunks);
+    width = p.offsets[p.n_matrices - 1] + p.matrices[p.n_matrices - 1].n_out;
+    part_stride = round_up(width, 8);
+
+    Carver carver(workspace);
+    inputs = carver.take<uint16_t>(size_t(n_tokens) * n_chunks * kChunk);
+    scales = carver.take<float>(n_tokens);
+    parts = carver.take<float>(n_parts > 1 ? size_t(n_parts) * n_tokens * part_stride : 0);
+    bytes = carver.used();
+}
+
+void project(const Projection& p, const Partition& s, void* stream) {
+    convert({p.input, p.matrices[0].n_in, s.inputs, s.scales, nullptr, 0}, stream);
+    Job job{};
+    job.role = Job::kProject, job.tile_tokens = s.tile_tokens, job.n_passes = 1;
+    job.books = p.input.books, job.projection = p, job.partition = s;
+    std::copy_n(p.matrices, p.n_matrices, job.matrices);
+    const int n_tiles = ceil_div(p.input.n_tokens, s.tile_tokens);
+    run(job, dim3(s.first_block[Projection::kMaxMatrices], n_tiles, s.n_parts), stream);
+    if (s.n_parts > 1) add_parts(p, s, stream);
+}
+
+Dispatch::Dispatch(const Mixture& m, void* workspace) {
+    const int n_tokens = m.input.n_tokens, n_routed = n_tokens * m.n_used;
+    const size_t n_pairs = size_t(n_tokens) * m.n_slots();
+    // Experts differ in popularity, so tiles leave room above the average.
+    tile_tokens =
+        knob("E_NARROW", 3 * n_routed <= 2 * kNarrowTile * m.n_experts) ? kNarrowTile : wide_tile();
+    n_shared_tiles = m.has_shared() ? ceil_div(n_tokens, tile_tokens) : 0;
+    const int n_busy = std::min(m.n_experts, n_routed);
+    max_tiles = n_shared_tiles + n_busy + (n_routed - n_busy) / tile_tokens;
+    hidden_stride = std::max(m.down[0].n_chunks(), m.down[1].n_chunks()) * kChunk;
+    output_stride = m.down[0].n_out;
+
+    Carver carver(workspace);
+    weights = carver.take<float>(n_pairs);
+    counts = carver.take<int>(m.n_experts + 1);
+    members = carver.take<int>(size_t(m.n_experts) * n_tokens);
+    tiles = carver.take<Tile>(max_tiles);
+    hidden = carver.take<uint16_t>(n_pairs * hidden_stride);
+    // The inputs are spent before the first output is written.
+    inputs = outputs = carver.take<uint16_t>(
+        std::max(n_pairs * output_stride, size_t(n_tokens) * m.gate[0].n_chunks() * kChunk));
+    bytes = carver.used();
+}
+
+void experts_up(const Mixture& m, const Dispatch& d, void* stream) {
+    convert({m.input, m.gate[0].n_in, d.inputs, nullptr, d.counts, m.n_experts + 1}, stream);
+    dispatch(m, d, stream);
+    Job job = experts_job(Job::kExpertsUp, m, d);
+    for (int kind = 0; kind < 2; ++kind) {
+        job.matrices[2 * kind] = m.gate[kind], job.matrices[2 * kind + 1] = m.up[kind];
+    }
+    run(job, dim3(2 * d.hidden_stride / kBlockRows, d.max_tiles), stream);
+}
+
+void experts_down(const Mixture& m, const Dispatch& d, void* stream) {
+    Job job = experts_job(Job::kExpertsDown, m, d);
+    std::copy_n(m.down, 2, job.matrices);
+    // Only a block's first pass may overhang the last row.
+    job.n_passes = ceil_div(knob("E_CHUNKS", 8), m.down[0].n_chunks());
+    while (job.n_passes > 1 && d.output_stride % (job.n_passes * kBlockRows)) --job.n_passes;
+    run(job, dim3(ceil_div(d.output_stride, job.n_passes * kBlockRows), d.max_tiles), stream);
+    combine(m, d, stream);
+}
+
+}  // namespace qn::cuda::gemm

@@ -1,0 +1,41 @@
+// The matrix form on the tensor cores of compute capability 8.0 and up.
+#include "ops/cuda/products/gemm.cuh"
+
+namespace qn::cuda::gemm {
+namespace {
+
+struct WarpCores {
+    __device__ __forceinline__ static void publish() {}
+
+    template <int kTokens>
+    __device__ __forceinline__ static void multiply(int n_tokens, const Weights& a,
+                                                    Inputs<kTokens>& b, Sums<kTokens>& sums) {
+        constexpr int kGrain = kTokens == kNarrowTile ? 16 : 32;
+        const int lane = lane_index();
+#pragma unroll
+        for (int first = 0; first < kTokens; first += kGrain) {
+            if (first >= n_tokens) break;
+#pragma unroll
+            for (int slice = 0; slice < kSlices; slice += 2) {
+                const __half* mine = b.element(lane % 8, 16 * slice + lane / 8 * 8);
+#pragma unroll
+                for (int token = first; token < first + kGrain; token += 8) {
+                    uint32_t r[4];
+                    ldmatrix(r, mine + token * kPanel);
+                    mma_f16(sums[token / 8], a[slice], r[0], r[1]);
+                    mma_f16(sums[token / 8], a[slice + 1], r[2], r[3]);
+                }
+            }
+        }
+    }
+};
+
+}  // namespace
+
+void launch_ampere(const Job& job, const Grid& grid, void* stream) {
+    launch(job.tile_tokens == kNarrowTile ? product_kernel<WarpCores, kNarrowTile>
+                                          : product_kernel<WarpCores, kWideTile>,
+           grid, stream, job);
+}
+
+}  // namespace qn::cuda::gemm

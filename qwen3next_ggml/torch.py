@@ -15,15 +15,7 @@ from . import ops
 __all__ = ["chunk_gated_delta_rule", "patch_transformers"]
 
 # Options of flash-linear-attention's that would change the result if they were ignored.
-_UNSUPPORTED = (
-    "allow_neg_eigval",
-    "cp_context",
-    "head_first",
-    "state_v_first",
-    "transpose_state_layout",
-    "use_beta_sigmoid_in_kernel",
-    "use_gate_in_kernel",
-)
+_UNSUPPORTED = ("cp_context", "head_first", "return_intermediate_states", "transpose_state_layout")
 
 
 class _DeltaRule(torch.autograd.Function):
@@ -45,6 +37,9 @@ class _DeltaRule(torch.autograd.Function):
         return None, *gradients, None if state is None else d_state.to(state.dtype)
 
 
+_apply: Any = torch.compiler.disable(_DeltaRule.apply)  # it cannot trace native calls
+
+
 def chunk_gated_delta_rule(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -55,42 +50,68 @@ def chunk_gated_delta_rule(
     initial_state: torch.Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
     cu_seqlens: torch.Tensor | None = None,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`ops.gated_delta_rule`, differentiable once, on as many threads as PyTorch has.
 
-    Returns the output, and the final state if `output_final_state`. It takes float16 too. Other
-    keywords, which transformers passes down from the model's call, are ignored.
+    It takes float16 too. Other keywords, such as tuning options and those that transformers passes
+    down from the model's call, are ignored.
+
+    Args:
+        use_beta_sigmoid_in_kernel: use `sigmoid(beta)`, doubled if `allow_neg_eigval`.
+        state_v_first: states are `[sequences, Hv, Dv, Dk]`.
+        use_gate_in_kernel: use `-exp(A_log) softplus(g + dt_bias)`; both are `[Hv]`.
+
+    Returns:
+        The output, and the final state if `output_final_state`.
     """
     for name in _UNSUPPORTED:
         if kwargs.get(name):
             raise ValueError(f"{name} is not supported")
-    given = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "initial_state": initial_state}
-    inputs = [_widened(name, tensor) for name, tensor in given.items()]
+    given = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+    inputs = {name: _widened(name, tensor) for name, tensor in given.items()}
+    if use_gate_in_kernel:
+        bias = 0 if dt_bias is None else _per_head("dt_bias", dt_bias, g)
+        rate = _per_head("A_log", A_log, g).exp()
+        inputs["g"] = -rate * torch.nn.functional.softplus(g.float() + bias)
+    if use_beta_sigmoid_in_kernel:
+        inputs["beta"] = beta.float().sigmoid() * (2 if allow_neg_eigval else 1)
+    if initial_state is not None:
+        initial_state = _widened("initial_state", initial_state)
+        if state_v_first and initial_state.ndim == 4:
+            initial_state = initial_state.mT
+
     options = {
         "scale": scale,
         "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel,
         "cu_seqlens": cu_seqlens.tolist() if isinstance(cu_seqlens, torch.Tensor) else cu_seqlens,
         "n_threads": torch.get_num_threads(),
     }
-    out, state = _apply(options, inputs)
-    return out.to(q.dtype), state if output_final_state else None
+    out, state = _apply(options, *inputs.values(), initial_state)
+    if not output_final_state:
+        return out.to(q.dtype), None
+    return out.to(q.dtype), state.mT.contiguous() if state_v_first else state
 
 
-def _apply(options: dict[str, Any], inputs: list[torch.Tensor | None]) -> Any:
-    apply: Any = _DeltaRule.apply
-    if torch.compiler.is_compiling():  # it cannot trace native calls
-        apply = torch.compiler.disable(apply)
-    return apply(options, *inputs)
-
-
-def _widened(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
-    if tensor is None:
-        return None
+def _widened(name: str, tensor: object) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise ValueError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     return tensor.float() if tensor.dtype == torch.float16 else tensor
+
+
+def _per_head(name: str, tensor: object, g: torch.Tensor) -> torch.Tensor:
+    values = _widened(name, tensor)
+    if values.shape != g.shape[-1:] or values.device != g.device:
+        raise ValueError(f"{name} must have one number for each head of g, on its device")
+    return values.float()
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from qwen3next_ggml.bench import delta_rule, plot
+from qwen3next_ggml.bench import delta_rule, plot, training
 from qwen3next_ggml.bench.comparison import Series
 from qwen3next_ggml.bench.fields import HEADINGS, OURS, PEER, Row, size_text
 from qwen3next_ggml.bench.profile import profile_markdown
@@ -81,6 +81,8 @@ def provenance(rows: Sequence[Row]) -> str:
 def render(rows: Sequence[Row], brief: bool) -> str:
     if "avg_ts" in rows[0]:
         text = speed_table(rows, brief)
+    elif "backward_ms" in rows[0]:
+        text = markdown_table([training.training_cells(row) for row in rows])
     elif "implementation" in rows[0]:
         text = markdown_table([delta_rule.op_cells(row) for row in rows])
     else:

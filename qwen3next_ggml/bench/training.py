@@ -91,19 +91,23 @@ def run(
 
 class TrainingTable(OpTable):
     def cells(self, row: Row) -> dict[str, str]:
-        def milliseconds(phase: str) -> str:
-            return f"{number(row[f'{phase}_ms'], 1)} ± {number(row[f'{phase}_stddev_ms'], 1)}"
+        return training_cells(row)
 
-        return {
-            "device": row["device"],
-            "threads": str(row["n_threads"]),
-            "tokens": str(row["n_tokens"]),
-            "implementation": row["implementation"],
-            "forward ms": milliseconds("forward"),
-            "backward ms": milliseconds("backward"),
-            "peak memory": size_text(row["peak_memory_bytes"]),
-            "speed-up over transformers": str(ratio_of(row) or ""),
-        }
+
+def training_cells(row: Row) -> dict[str, str]:
+    def milliseconds(phase: str) -> str:
+        return f"{number(row[f'{phase}_ms'], 1)} ± {number(row[f'{phase}_stddev_ms'], 1)}"
+
+    return {
+        "device": row["device"],
+        "threads": str(row["n_threads"]),
+        "tokens": str(row["n_tokens"]),
+        "implementation": row["implementation"],
+        "forward ms": milliseconds("forward"),
+        "backward ms": milliseconds("backward"),
+        "peak memory": size_text(row["peak_memory_bytes"]),
+        "speed-up over transformers": str(ratio_of(row) or ""),
+    }
 
 
 def _torch_can_use(device: str) -> bool:

@@ -1,5 +1,6 @@
 import contextlib
 
+import numpy as np
 import pytest
 
 from qwen3next_ggml import ops
@@ -122,6 +123,34 @@ def test_a_wrong_tensor_is_named(name, spoil):
     inputs = tensors(problem(5))
     with pytest.raises(ValueError, match=f"^{name} must"):
         chunk_gated_delta_rule(**inputs | {name: spoil(inputs[name])})
+
+
+def test_raw_gates_and_transposed_states():
+    arrays = problem(20, widths=(16, 32))
+    inputs, (a_log, dt_bias) = tensors(arrays), torch.linspace(-2, 1, 8).split(4)
+    inputs["initial_state"] = inputs["initial_state"].mT
+    flags = (
+        "use_beta_sigmoid_in_kernel",
+        "allow_neg_eigval",
+        "state_v_first",
+        "use_gate_in_kernel",
+    )
+    out, state = chunk_gated_delta_rule(
+        **inputs,
+        **dict.fromkeys(flags, True),
+        A_log=a_log,
+        dt_bias=dt_bias,
+        output_final_state=True,
+    )
+    arrays["g"] = -np.exp(a_log.numpy()) * np.logaddexp(0, arrays["g"] + dt_bias.numpy())
+    arrays["beta"] = 2 / (1 + np.exp(-arrays["beta"]))
+    assert_close(numbers([out, state.mT]), expected(arrays), 1e-4)
+
+
+def test_in_a_compiled_function():
+    inputs = tensors(problem(20))
+    compiled = torch.compile(lambda: 2 * chunk_gated_delta_rule(**inputs)[0], backend="eager")
+    assert torch.equal(compiled(), 2 * chunk_gated_delta_rule(**inputs)[0])
 
 
 def test_an_option_that_changes_the_result_is_refused():

@@ -11,13 +11,12 @@ constexpr int kTile = 16;  // positions
 constexpr int kHeads = 4;
 constexpr int kKeys = kRegisters / 8;
 constexpr int kVectors = kRegisters / 8 * kLanes <= kHeadMultiple ? kRegisters / 8 : 2;
-constexpr int kShortestPiece = 64;
 
 int most_pieces(int context) { return context > 16384 ? 64 : context > 4096 ? 32 : 16; }
 
 Pieces pieces_of(const AttentionArgs& args, int seq) {
     const int context = args.positions[seq] + 1;
-    return Pieces(context, most_pieces(context), kTile, kShortestPiece);
+    return Pieces(context, most_pieces(context), kTile);
 }
 
 int room(const AttentionArgs& args) { return most_pieces(args.n_kv); }

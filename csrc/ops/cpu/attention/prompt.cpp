@@ -26,7 +26,7 @@ int most_pieces(const AttentionArgs& args) {
 }
 
 Pieces pieces_of(const AttentionArgs& args) {
-    return Pieces(args.positions[args.n_tokens - 1] + 1, most_pieces(args), kTile, 2 * kTile);
+    return Pieces(args.positions[args.n_tokens - 1] + 1, most_pieces(args), kTile);
 }
 
 // The queries of a KV head are numbered token by token, and a task takes a run of them.

@@ -12,12 +12,11 @@ namespace qn::cpu::QN_ISA {
 inline constexpr float kNoScore = -1e29f;
 
 struct Pieces {
-    // At most `most` pieces, each a multiple of `tile` and but for the last at least `shortest`.
-    Pieces(int context, int most, int tile, int shortest) : context(context) {
-        const int even = round_up(ceil_div(context, most), tile);
-        length = even > shortest ? even : shortest;
-        count = ceil_div(context, length);
-    }
+    // At most `most` equal pieces, each a multiple of `unit`.
+    Pieces(int context, int most, int unit)
+        : context(context),
+          length(round_up(ceil_div(context, most), unit)),
+          count(ceil_div(context, length)) {}
 
     int begin(int piece) const { return piece * length; }
     int end(int piece) const { return piece + 1 < count ? begin(piece + 1) : context; }

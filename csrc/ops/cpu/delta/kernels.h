@@ -82,7 +82,7 @@ struct DeltaRuleArgs {
 };
 
 // The gradients of the rule's operands, from those of its results. A task must have a whole group.
-// `out` holds the output's gradient, and final_state is not used.
+// Here `out` holds the output's gradient, and final_state is not used.
 struct DeltaBackwardArgs : DeltaRuleArgs {
     const float* d_final_state;  // null for zeros
     DeltaOperands gradients;

@@ -36,7 +36,7 @@ def silu(x: Array) -> Array:
 def log_softmax(x: Array) -> Array:
     x = x - x.max(-1, keepdims=True)
     total: Array = np.exp(x).sum(-1, keepdims=True)
-    return x - np.log(total)
+    return np.subtract(x, np.log(total))
 
 
 def softmax(x: Array) -> Array:

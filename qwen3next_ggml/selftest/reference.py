@@ -34,9 +34,9 @@ def silu(x: Array) -> Array:
 
 
 def log_softmax(x: Array) -> Array:
-    x = x - x.max(-1, keepdims=True)
-    total: Array = np.exp(x).sum(-1, keepdims=True)
-    return np.subtract(x, np.log(total))
+    shifted: Array = x - x.max(-1, keepdims=True)
+    total: Array = np.exp(shifted).sum(-1, keepdims=True)
+    return shifted - np.log(total)
 
 
 def softmax(x: Array) -> Array:

@@ -110,10 +110,25 @@ DEPTHS = [
     Case("deep", Q4_K_M, steps=[Step(1100), *[Step()] * 3, Step(9), *[Step(n_seqs=2)] * 2]),
     Case("deep Q8_0 cache", "F16", steps=[Step(520), *SHORT], type_k="q8_0", type_v="q8_0"),
 ]
+# Beyond what fits in a GPU's shared memory, or in one dimension of its grid.
+LARGE = [
+    Case("80B widths, long prompt", Q4_K_M, WIDE, [Step(520), Step(n_seqs=16)]),
+    sized("long rows", Q4_K_M, SHORT, width=5120),
+    sized("long dense rows", Q4_K_M, SHORT, architecture="qwen35", dense_width=17408),
+    sized("long expert rows", Q4_K_M, SHORT, experts=12, experts_used=10, expert_width=2048),
+    sized("full vocabulary", Q4_K_M, SHORT, vocab=248_320),
+    sized("long prompt, 512 experts", Q4_K_M, [Step(600)], layers=1, experts=512, experts_used=10),
+    sized(
+        "70,000 choices of expert",
+        steps=[Step(4400)],
+        **{"layers": 1, "key_heads": 1, "value_heads": 1, "vocab": 64},
+        **{"experts": 20, "experts_used": 16, "expert_width": 64},
+    ),
+]
 
 EVERYWHERE = [*CASES, *MIXES, *EXPERT_SHAPES, *HEAD_SHAPES, *LENGTHS, *DEPTHS]
 CASES_BY_KERNELS = {
-    "auto": [*EVERYWHERE, *AT_80B_WIDTHS],
+    "auto": [*EVERYWHERE, *AT_80B_WIDTHS, *LARGE],
     # Its products are ggml's, which do not depend on the widths.
     "portable": EVERYWHERE,
     # It differs from `portable` in the delta rule alone.

@@ -15,7 +15,7 @@ target_sources(qn_core PRIVATE
     delta/step.cu
     tier_attention.cpp
     tier_delta.cpp)
-qn_hopper_sources(qn_core attention/prefill_hopper.cu)
+qn_hopper_sources(qn_core attention/prefill_hopper.cu delta/step_hopper.cu)
 target_sources(qn_core PRIVATE
     products/candidates.cu
     products/gemm.cpp

@@ -25,8 +25,9 @@ __device__ __forceinline__ float4 sigmoid(float4 a) {
 
 __device__ __forceinline__ float4 silu(float4 a) { return a * sigmoid(a); }
 
-__device__ __forceinline__ uint2 pack_f16(float4 a) {
-    return {pack_f16(a.x, a.y), pack_f16(a.z, a.w)};
+// As one integer, because the compiler may split the store of a uint2 in two.
+__device__ __forceinline__ void store_f16(__half* to, float4 a) {
+    at<uint64_t>(to) = pack_f16(a.x, a.y) | uint64_t(pack_f16(a.z, a.w)) << 32;
 }
 
 __device__ __forceinline__ float4 unpack_f16(uint2 halves) {

@@ -1,5 +1,6 @@
-// The instructions of compute capability 9.0 alone: the copy engine, its barriers and warpgroup
-// products. Sources that include this are compiled for sm_90a only. The emulator has a twin.
+// The instructions of compute capability 9.0 alone: the copy engine, its barriers, clusters and
+// warpgroup products. Sources that include this are compiled for sm_90a only. The emulator has a
+// twin.
 #pragma once
 
 #include <cuda.h>
@@ -103,6 +104,29 @@ __device__ __forceinline__ void copy_panel(void* panel, const TileMap& map, int 
 // follow.
 __device__ __forceinline__ void publish_to_tensor_cores() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// ---- Clusters ----
+
+// A barrier of all threads of the cluster, after which its blocks may use each other's Barriers. It
+// orders no other stores, and so does not wait for them.
+__device__ __forceinline__ void sync_cluster() {
+    asm volatile(
+        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; "
+        "barrier.cluster.wait;" ::
+            : "memory");
+}
+
+// Stores x in the shared memory of the cluster's block `rank`, whose `barrier` must expect it. Both
+// places are named by their addresses in this block.
+__device__ __forceinline__ void send_to_block(int rank, float* to, float x, Barrier& barrier) {
+    asm volatile(
+        "{ .reg .b32 to, barrier;\n"
+        "mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [barrier]; }" ::
+            "r"(shared_address(to)),
+        "r"(__float_as_uint(x)), "r"(shared_address(&barrier)), "r"(rank)
+        : "memory");
 }
 
 // ---- Warpgroup products of halves ----

@@ -77,20 +77,24 @@ const Gpu& current_gpu() {
 
 uint64_t launch_count() { return n_launches; }
 
-cudaLaunchConfig_t prepare_launch(const void* kernel, const Grid& grid, void* stream) {
-    static cudaLaunchAttribute start_early = [] {
-        cudaLaunchAttribute attribute{};
-        attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-        attribute.val.programmaticStreamSerializationAllowed = 1;
-        return attribute;
-    }();
+cudaLaunchConfig_t prepare_launch(const void* kernel, const Grid& grid, void* stream,
+                                  cudaLaunchAttribute (&attributes)[2]) {
     cudaLaunchConfig_t config{};
     config.gridDim = grid.blocks;
     config.blockDim = dim3(unsigned(grid.threads));
     config.dynamicSmemBytes = grid.shared_bytes;
     config.stream = static_cast<cudaStream_t>(stream);
-    config.attrs = &start_early;
-    config.numAttrs = set_up(kernel) ? 1 : 0;
+    config.attrs = attributes;
+    if (set_up(kernel)) {
+        cudaLaunchAttribute& early = attributes[config.numAttrs++];
+        early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        early.val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (grid.cluster > 1) {
+        cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+        cluster.id = cudaLaunchAttributeClusterDimension;
+        cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+    }
     ++n_launches;
     return config;
 }

@@ -14,16 +14,21 @@ struct Grid {
     dim3 blocks;
     int threads;
     size_t shared_bytes = 0;  // dynamic
+    int cluster = 1;          // neighbouring blocks that run together; more than one needs Hopper
 };
 
-// Grants the kernel its shared memory, and lets it start early where the GPU can.
-cudaLaunchConfig_t prepare_launch(const void* kernel, const Grid& grid, void* stream);
+// Grants the kernel its shared memory, and lets it start early where the GPU can. The result points
+// into `attributes`.
+cudaLaunchConfig_t prepare_launch(const void* kernel, const Grid& grid, void* stream,
+                                  cudaLaunchAttribute (&attributes)[2]);
 
 // The kernel must call wait_for_inputs().
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Grid& grid, void* stream,
             const Arguments&... arguments) {
-    const auto config = prepare_launch(reinterpret_cast<const void*>(kernel), grid, stream);
+    cudaLaunchAttribute attributes[2] = {};
+    const auto config =
+        prepare_launch(reinterpret_cast<const void*>(kernel), grid, stream, attributes);
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }
 

@@ -54,7 +54,8 @@ endfunction()
 
 qn_cuda_test(ptx TESTS ptx_test.cu)
 qn_cuda_test(delta TESTS delta_test.cpp
-    KERNELS delta/step.cu delta/chunks.cpp delta/prepare.cu delta/scan.cu delta/finish.cu)
+    KERNELS delta/step.cu delta/chunks.cpp delta/prepare.cu delta/scan.cu delta/finish.cu
+    HOPPER_KERNELS delta/step_hopper.cu)
 qn_cuda_test(attention TESTS attention_test.cpp
     KERNELS attention/attention.cpp attention/decode.cu attention/expand.cu attention/merge.cu
         attention/prefill.cu attention/rope.cu

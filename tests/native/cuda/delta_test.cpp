@@ -185,6 +185,7 @@ const Check shapes("delta shapes", [] {
     for (const int n_tokens : {1, 37}) {
         for (const int n_taps : {0, 4}) {
             check(ordinary({2, 4, 128, 128, false}, 2, n_tokens, n_taps));
+            check(ordinary({1, 2, 128, 128, false}, 1, n_tokens, n_taps));
             check(ordinary({2, 6, 64, 64, true}, 1, n_tokens, n_taps));
             check(ordinary({1, 5, 32, 32, false}, 3, n_tokens, n_taps));
             check(ordinary({3, 3, 32, 32, true}, 1, n_tokens, n_taps));
@@ -218,7 +219,7 @@ const Check hard("delta hard inputs", [] {
 
 #ifndef QN_EMULATED
 const Check full_size("delta full size", [] {
-    check(ordinary(kModelHeads, 16, 1, 4));
+    for (const int n_seqs : {1, 16}) check(ordinary(kModelHeads, n_seqs, 1, 4));
     check(ordinary(kModelHeads, 1, 300, 4));
 });
 #endif

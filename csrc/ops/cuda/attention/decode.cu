@@ -9,6 +9,7 @@
 #include "ops/cuda/attention/softmax.cuh"
 #include "ops/cuda/fragments.cuh"
 #include "ops/cuda/launch.h"
+#include "state/layer_state.h"
 
 namespace qn::cuda {
 namespace {
@@ -48,14 +49,22 @@ struct Stream {
         for (int i = lane_index() % 2 * 64; i < bytes; i += 128) prefetch_l2(row + i);
     }
 
-    // Commits one group of copies, which is empty unless `wanted`.
-    __device__ void fetch(int first_key, bool wanted) const {
-        if (wanted && is_q8) copy<kDim / 16, 17>(first_key);
-        if (wanted && !is_q8) copy<16, kDim / 8>(first_key);
+    // Each fetch commits one group of copies, which is empty unless `wanted`.
+    __device__ void fetch(int first_key, bool wanted, int skipped_row = kTileKeys) const {
+        if (wanted && is_q8) copy<kDim / 16, 17>(first_key, skipped_row);
+        if (wanted && !is_q8) copy<16, kDim / 8>(first_key, skipped_row);
         cp_async_commit();
     }
 
-    // Waits for the older of the two groups in flight.
+    // F16 only.
+    __device__ void fetch_row(int first_key, int row) const {
+        const char* const from = head + int64_t(first_key + row) * row_bytes;
+        if (8 * lane_index() < kDim)
+            cp_async(&tile.rows[row][8 * lane_index()], from + 16 * lane_index());
+        cp_async_commit();
+    }
+
+    // Waits for all groups but the newest, which belongs to the other stream.
     __device__ void receive() const {
         cp_async_wait<1>();
         __syncwarp();
@@ -64,13 +73,14 @@ struct Stream {
 
 private:
     template <int kBytes, int kPerRow>
-    __device__ void copy(int first_key) const {
+    __device__ void copy(int first_key, unsigned skipped_row) const {
         const char* const first = head + int64_t(first_key) * row_bytes;
 #pragma unroll
         for (int done = 0; done < kTileKeys * kPerRow; done += kWarp) {
             const unsigned i = done + lane_index(), row = i / kPerRow, byte = i % kPerRow * kBytes;
-            if (row < kTileKeys)
+            if (row < kTileKeys && row != skipped_row) {
                 cp_async<kBytes>(tile.rows[row] + byte / 2, first + (row * row_bytes + byte));
+            }
         }
     }
 
@@ -185,11 +195,15 @@ __global__ void __launch_bounds__(kThreads) decode(const AttentionArgs args, con
     const Stream<kDim> keys(shared.warps[warp_index()].tiles[0], args.keys, seq, kv_head);
     const Stream<kDim> values(shared.warps[warp_index()].tiles[1], args.values, seq, kv_head);
 
-    // Only the last tile holds a row of this step, so the others need not wait for it.
-    const bool is_old = key + kTileKeys < length;
-    if (is_old) keys.fetch(key, true), values.fetch(key, true);
-    for (int i = is_old; i < 3 && key + i * key_step < length; ++i) {
-        keys.prefetch(key + i * key_step), values.prefetch(key + i * key_step);
+    // Earlier steps wrote all rows but the last, so they need not wait. Narrower copies than F16's
+    // go through L1, where a neighbour's could leave part of the last row stale.
+    const int last_row = length - 1 - key;
+    const bool is_early = last_row >= (keys.is_q8 || values.is_q8 ? kTileKeys : 0);
+    if (is_early) keys.fetch(key, true, last_row), values.fetch(key, true, last_row);
+    if (splits.count == 1) {
+        for (int ahead = key + key_step; ahead < min(length, kKvBucket); ahead += key_step) {
+            keys.prefetch(ahead), values.prefetch(ahead);
+        }
     }
     wait_for_inputs();
     float4 query[kRuns], gate[kRuns];
@@ -198,11 +212,14 @@ __global__ void __launch_bounds__(kThreads) decode(const AttentionArgs args, con
         query[i] = at<float4>(args.q[seq] + head * kDim + column + i * kRunStride);
         if (splits.count == 1) gate[i] = at<float4>(args.gate(seq, head) + column + i * kRunStride);
     }
-    if (!is_old) keys.fetch(key, key < length), values.fetch(key, key < length);
+    if (!is_early) {
+        keys.fetch(key, key < length), values.fetch(key, key < length);
+    } else if (last_row < kTileKeys) {
+        keys.fetch_row(key, last_row), values.fetch_row(key, last_row);
+    }
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-        at<uint2>(&shared.q.rows[slot][column + i * kRunStride]) =
-            pack_f16(query[i] * query_scale<kDim>());
+        store_f16(&shared.q.rows[slot][column + i * kRunStride], query[i] * query_scale<kDim>());
     }
     __syncthreads();
     uint32_t q[kDim / 32][4];

@@ -57,8 +57,8 @@ __device__ __forceinline__ void load_queries(SwizzledTile<64, kDim>& q, const At
 #pragma unroll
         for (int first = 0; first < kDim; first += 4 * kWarp) {
             const int column = first + 4 * lane_index();
-            at<uint2>(q.element(warp_index() % 4 * 16 + row, column)) =
-                pack_f16(at<float4>(from + column) * query_scale<kDim>());
+            store_f16(q.element(warp_index() % 4 * 16 + row, column),
+                      at<float4>(from + column) * query_scale<kDim>());
         }
     }
     publish_to_tensor_cores();

@@ -21,60 +21,49 @@ struct Shared {
     float products[2][kChunk][kChunk + 8];  // Q K^T and K K^T
 };
 
+// Four channels of a token, which comes from the conv state if it is before the first.
+__device__ __forceinline__ float4 conv_input(const DeltaArgs& args, int seq, int token,
+                                             int channel) {
+    if (token < 0) return ConvState(args, seq, channel).read<float4>(kConvHistory + token);
+    if (token >= args.n_tokens) return {};
+    return at<float4>(args.q[int64_t(seq) * args.n_tokens + token] + channel);
+}
+
 // A thread's share of one head in one chunk: four channels of a few consecutive tokens.
 template <int kDim>
 struct Strip {
     static constexpr int kTokens = kChunk * (kDim / 4) / kThreads;
     int seq, first_token, column;
 
-    __device__ float4 input(const DeltaArgs& args, Rows rows, int token) const {
-        if (token >= args.n_tokens) return {};
-        return at<float4>(rows[int64_t(seq) * args.n_tokens + token] + column);
-    }
-
     // `rows` and `channel` are those of the head's first element.
-    __device__ void load(float4 (&x)[kTokens], const DeltaArgs& args, Rows rows) const {
+
+    __device__ void load(float4* x, const DeltaArgs& args, Rows rows) const {
+        const float* const first = rows[int64_t(seq) * args.n_tokens + first_token] + column;
 #pragma unroll
-        for (int i = 0; i < kTokens; ++i) x[i] = input(args, rows, first_token + i);
+        for (int i = 0; i < kTokens; ++i) {
+            x[i] = first_token + i < args.n_tokens ? at<float4>(first + i * rows.stride) : float4{};
+        }
     }
 
     __device__ void convolve(float4 (&x)[kTokens], const DeltaArgs& args, int channel) const {
-        float4 window[kConvHistory + kTokens], taps[kMaxConvTaps];
+        float4 window[kConvHistory + kTokens];
+        load(window + kConvHistory, args, args.q.from(channel));
 #pragma unroll
-        for (int i = 0; i < kConvHistory + kTokens; ++i) {
-            const int token = first_token + i - kConvHistory;
-            if (i >= kConvHistory || token >= 0) {
-                window[i] = input(args, args.q.from(channel), token);
-            } else {
-                const float* row = conv_history(args, seq, kConvHistory + token);
-                window[i] = row ? at<float4>(row + channel + column) : float4{};
-            }
+        for (int i = 0; i < kConvHistory; ++i) {
+            window[i] = conv_input(args, seq, first_token + i - kConvHistory, channel + column);
         }
+        float taps[4][kMaxConvTaps];
 #pragma unroll
-        for (int i = 0; i < kMaxConvTaps; ++i) {
-            const auto tap = [&](int c) { return conv_tap(args.net, channel + column + c, i); };
-            taps[i] = {tap(0), tap(1), tap(2), tap(3)};
-        }
+        for (int c = 0; c < 4; ++c) load_taps(taps[c], args.net, channel + column + c);
 #pragma unroll
         for (int i = 0; i < kTokens; ++i) {
-            float4 sum = window[i] * taps[0];
-#pragma unroll
-            for (int j = 1; j < kMaxConvTaps; ++j) sum = sum + window[i + j] * taps[j];
-            x[i] = silu(sum);
+            const auto term = [&](int j) {
+                return window[i + j] * float4{taps[0][j], taps[1][j], taps[2][j], taps[3][j]};
+            };
+            x[i] = silu(term(0) + term(1) + term(2) + term(3));
         }
     }
 };
-
-// Oldest first, so that a call shorter than the conv moves what it keeps before overwriting it.
-__device__ void update_conv_state(const DeltaArgs& args, int seq, int channel) {
-    for (int i = 0; i < kConvHistory; ++i) {
-        float* row = conv_history(args, seq, i);
-        if (!row) continue;
-        const int token = args.n_tokens - kConvHistory + i;
-        row[channel] = token >= 0 ? args.q[int64_t(seq) * args.n_tokens + token][channel]
-                                  : conv_history(args, seq, i + args.n_tokens)[channel];
-    }
-}
 
 // Each warp computes 16 rows of Q K^T or of K K^T.
 template <int kDim>
@@ -151,83 +140,114 @@ __device__ void solve(ChunkMatrices& out, Shared<kDim>& shared, Gates gates) {
     __syncwarp();
 }
 
-template <int kDim, bool kNet>
-__global__ void __launch_bounds__(kThreads, 5) prepare(const DeltaArgs args, const Chunks chunks) {
-    constexpr int kTokens = Strip<kDim>::kTokens;
-    Shared<kDim>& shared = *dynamic_shared<Shared<kDim>>();
-    const DeltaHeads& heads = args.heads;
-    const int key_head = blockIdx.x % heads.n_key, chunk = blockIdx.x / heads.n_key,
-              seq = blockIdx.y;
-    const int first_row = threadIdx.x / (kDim / 4) * kTokens;
-    const Strip<kDim> strip{seq, chunk * kChunk + first_row, int(threadIdx.x) % (kDim / 4) * 4};
-    const int64_t first_token = int64_t(seq) * args.n_tokens;
-    // Parts 0 and 1 are q and k, and the rest are the net's values.
-    const int n_parts = kNet ? 2 + heads.group() : 2;
-    const auto first_channel = [&](int part) {
-        return part < 2 ? part * heads.key_width() + key_head * kDim
-                        : 2 * heads.key_width() + heads.value_head(key_head, part - 2) * kDim;
-    };
-
-    // The next grid is not started early: its blocks would crowd onto the first free
-    // multiprocessors.
-    wait_for_inputs();
-    __half* const qk =
-        chunks.qk +
-        ((int64_t(seq) * heads.n_key + key_head) * chunks.count + chunk) * (2 * kChunk * kDim);
-#pragma unroll(kNet ? 1 : 2)
-    for (int part = 0; part < n_parts; ++part) {
-        float4 x[kTokens];
-        if constexpr (kNet) {
-            strip.convolve(x, args, first_channel(part));
-        } else {
-            strip.load(x, args, (part ? args.k : args.q).from(key_head * kDim));
-        }
-        if (part < 2) {
+// Only the first chunk's block reads a channel's conv state, so once it has, it can replace it.
+__device__ void update_conv_state(const DeltaArgs& args, int seq, int channel) {
+    float4 last[kConvHistory];
 #pragma unroll
-            for (int i = 0; i < kTokens; ++i) {
-                if constexpr (kNet) x[i] = x[i] * inverse_length<kDim>(x[i], args.net.eps);
-                const uint2 halves = pack_f16(x[i]);
-                at<uint2>(&shared.qk[part].rows[first_row + i][strip.column]) = halves;
-                at<uint2>(qk + (part * kChunk + first_row + i) * kDim + strip.column) = halves;
-            }
-        } else {
-            __half* const v = chunks.values +
-                              (first_token + strip.first_token) * heads.value_width() +
-                              first_channel(part) - 2 * heads.key_width() + strip.column;
+    for (int i = 0; i < kConvHistory; ++i)
+        last[i] = conv_input(args, seq, args.n_tokens - kConvHistory + i, channel);
+#pragma unroll
+    for (int i = 0; i < kConvHistory; ++i) ConvState(args, seq, channel).write(i, last[i]);
+}
+
+// A block's place: one chunk of one key head.
+template <int kDim>
+struct Job {
+    static constexpr int kTokens = Strip<kDim>::kTokens;
+    const DeltaArgs& args;
+    const Chunks& chunks;
+    int seq, key_head, chunk;
+    int first_row = threadIdx.x / (kDim / 4) * kTokens;
+    Strip<kDim> strip{seq, chunk * kChunk + first_row, int(threadIdx.x) % (kDim / 4) * 4};
+
+    __device__ void prepare_values() const {
+        const DeltaHeads& heads = args.heads;
+        for (int member = 0; member < heads.group(); ++member) {
+            const int offset = heads.value_head(key_head, member) * kDim,
+                      channel = 2 * heads.key_width() + offset;
+            float4 x[kTokens];
+            strip.convolve(x, args, channel);
+            __half* const v =
+                chunks.values +
+                (int64_t(seq) * args.n_tokens + strip.first_token) * heads.value_width() + offset +
+                strip.column;
 #pragma unroll
             for (int i = 0; i < kTokens; ++i) {
                 if (strip.first_token + i < args.n_tokens)
-                    at<uint2>(v + i * heads.value_width()) = pack_f16(x[i]);
+                    store_f16(v + i * heads.value_width(), x[i]);
+            }
+            if (chunk > 0) continue;
+            __syncthreads();
+            if (first_row == 0) update_conv_state(args, seq, channel + strip.column);
+        }
+    }
+
+    template <bool kNet>
+    __device__ void prepare_keys(Shared<kDim>& shared) const {
+        const DeltaHeads& heads = args.heads;
+        __half* const qk =
+            chunks.qk +
+            ((int64_t(seq) * heads.n_key + key_head) * chunks.count + chunk) * (2 * kChunk * kDim);
+        Gates gates = read_gates(warp_index());
+#pragma unroll(kNet ? 1 : 2)
+        for (int part = 0; part < 2; ++part) {
+            float4 x[kTokens];
+            if constexpr (kNet) {
+                strip.convolve(x, args, part * heads.key_width() + key_head * kDim);
+            } else {
+                strip.load(x, args, (part ? args.k : args.q).from(key_head * kDim));
+            }
+#pragma unroll
+            for (int i = 0; i < kTokens; ++i) {
+                if constexpr (kNet) x[i] = x[i] * inverse_length<kDim>(x[i], args.net.eps);
+                store_f16(&shared.qk[part].rows[first_row + i][strip.column], x[i]);
+                store_f16(qk + (part * kChunk + first_row + i) * kDim + strip.column, x[i]);
             }
         }
-    }
-    __syncthreads();
-    multiply_by_keys(shared);
-    __syncthreads();
+        __syncthreads();
+        multiply_by_keys(shared);
+        __syncthreads();
 
-    for (int i = warp_index(); i < heads.group(); i += kWarps) {
-        const int head = heads.value_head(key_head, i), token = chunk * kChunk + lane_index();
-        // Padding has g = beta = 0, and so leaves the state alone.
-        const Gates gates = token < args.n_tokens
-                                ? Gating(args, head).read(args, first_token + token, head)
-                                : Gates{};
-        solve(chunks.matrices[(int64_t(seq) * heads.n_value + head) * chunks.count + chunk], shared,
-              gates);
-    }
-    // No other block reads these channels' conv state.
-    if (kNet && chunk == 0) {
-        for (int i = threadIdx.x; i < n_parts * kDim; i += kThreads) {
-            update_conv_state(args, seq, first_channel(i / kDim) + i % kDim);
+        // The last warps have the least to solve.
+        const int part = (kThreads - 1 - threadIdx.x) / (kDim / 4);
+        if (kNet && chunk == 0 && part < 2) {
+            update_conv_state(args, seq, part * heads.key_width() + key_head * kDim + strip.column);
+        }
+        for (int member = warp_index(); member < heads.group(); member += kWarps) {
+            const int64_t head = int64_t(seq) * heads.n_value + heads.value_head(key_head, member);
+            if (member >= kWarps) gates = read_gates(member);
+            solve(chunks.matrices[head * chunks.count + chunk], shared, gates);
         }
     }
+
+    // Padding has g = beta = 0, and so leaves the state alone.
+    __device__ Gates read_gates(int member) const {
+        const int token = chunk * kChunk + lane_index();
+        if (member >= args.heads.group() || token >= args.n_tokens) return {};
+        const Gating gating(args, args.heads.value_head(key_head, member));
+        return gating.activate(args, gating.read(args, int64_t(seq) * args.n_tokens + token));
+    }
+};
+
+// The next grid is not started early: its blocks would crowd onto the first free multiprocessors.
+template <int kDim, bool kNet>
+__global__ void __launch_bounds__(kThreads, 5)
+    prepare(const __grid_constant__ DeltaArgs args, const __grid_constant__ Chunks chunks) {
+    const int index = blockIdx.x / (kNet ? 2 : 1);
+    const Job<kDim> job{args, chunks, int(blockIdx.y), index % args.heads.n_key,
+                        index / args.heads.n_key};
+    wait_for_inputs();
+    // Every other block of the net convolves the values, which nothing here has to wait for.
+    if (kNet && blockIdx.x % 2) return job.prepare_values();
+    job.template prepare_keys<kNet>(*dynamic_shared<Shared<kDim>>());
 }
 
 }  // namespace
 
 void prepare_chunks(const DeltaArgs& args, const Chunks& chunks, void* stream) {
     DeltaWidths::dispatch(args.heads.key_dim, [&](auto dim) {
-        const Grid grid{dim3(chunks.count * args.heads.n_key, args.n_seqs), kThreads,
-                        sizeof(Shared<dim()>)};
+        const Grid grid{dim3(chunks.count * args.heads.n_key * (args.is_net ? 2 : 1), args.n_seqs),
+                        kThreads, sizeof(Shared<dim()>)};
         launch(args.is_net ? prepare<dim(), true> : prepare<dim(), false>, grid, stream, args,
                chunks);
     });

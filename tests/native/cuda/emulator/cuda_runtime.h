@@ -13,7 +13,10 @@ enum cudaFuncAttribute {
     cudaFuncAttributeMaxDynamicSharedMemorySize,
     cudaFuncAttributePreferredSharedMemoryCarveout
 };
-enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+enum cudaLaunchAttributeID {
+    cudaLaunchAttributeProgrammaticStreamSerialization,
+    cudaLaunchAttributeClusterDimension
+};
 enum cudaDeviceAttr {
     cudaDevAttrMultiProcessorCount,
     cudaDevAttrComputeCapabilityMajor,
@@ -32,6 +35,7 @@ struct cudaLaunchAttribute {
     cudaLaunchAttributeID id;
     struct {
         int programmaticStreamSerializationAllowed;
+        dim3 clusterDim;
     } val;
 };
 
@@ -75,7 +79,13 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                                const Arguments&... arguments) {
     if (config->dynamicSmemBytes > qn::cuda::current_gpu().shared_bytes)
         return cudaErrorInvalidValue;
-    emulator::run_grid(config->gridDim, config->blockDim, config->dynamicSmemBytes,
+    int cluster = 1;
+    for (unsigned i = 0; i < config->numAttrs; ++i) {
+        const cudaLaunchAttribute& attribute = config->attrs[i];
+        if (attribute.id == cudaLaunchAttributeClusterDimension)
+            cluster = int(attribute.val.clusterDim.x);
+    }
+    emulator::run_grid(config->gridDim, config->blockDim, cluster, config->dynamicSmemBytes,
                        [&] { kernel(arguments...); });
     return cudaSuccess;
 }

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -50,30 +51,41 @@ struct Warp {
     int n_arrived;
 };
 
+struct Block {
+    void* shared;
+    int n_alive, n_at_barrier[16];
+};
+
+// Those of the running cluster.
 Thread threads[kMaxThreads];
 Warp warps[kMaxThreads / kWarp];
-int n_at_barrier[16];
-int n_threads, n_alive, current;
+std::vector<Block> blocks;
+int n_threads, n_at_cluster_barriers, current;
+unsigned first_block;
 bool waited_for_inputs;
-void *scheduler, *shared;
+void* scheduler;
 const std::function<void()>* body;
 std::map<void*, std::pair<void*, size_t>> mappings;
 
 void suspend() { qn_switch_fiber(&threads[current].stack, scheduler); }
 
+int rank() { return current / int(blockDim.x); }
+
 void open_barrier(int id) {
-    n_at_barrier[id] = 0;
-    for (int i = 0; i < n_threads; ++i) {
-        Thread& thread = threads[i];
-        if (thread.state == Thread::at_barrier && thread.barrier == id)
+    blocks[rank()].n_at_barrier[id] = 0;
+    for (unsigned i = 0; i < blockDim.x; ++i) {
+        Thread& thread = threads[rank() * blockDim.x + i];
+        if (thread.state == Thread::at_barrier && thread.barrier == id) {
             thread.state = Thread::ready;
+        }
     }
 }
 
 void thread_main() {
     (*body)();
     threads[current].state = Thread::ended;
-    if (--n_alive == n_at_barrier[0]) open_barrier(0);
+    Block& block = blocks[rank()];
+    if (--block.n_alive == block.n_at_barrier[0]) open_barrier(0);
     suspend();
 }
 
@@ -87,7 +99,7 @@ bool run_warp(int warp, bool backwards) {
             if (thread.state == Thread::polling && (*thread.condition)())
                 thread.state = Thread::ready;
             if (thread.state != Thread::ready) continue;
-            threadIdx.x = unsigned(current);
+            threadIdx.x = current % blockDim.x, blockIdx.x = first_block + rank();
             qn_switch_fiber(&scheduler, thread.stack);
             any = true;
         }
@@ -95,7 +107,7 @@ bool run_warp(int warp, bool backwards) {
     }
 }
 
-void run_block(bool backwards) {
+void run_cluster(bool backwards) {
     static char* const stacks = static_cast<char*>(std::malloc(kMaxThreads * kStackBytes));
     for (int i = 0; i < n_threads; ++i) {
         void** top = reinterpret_cast<void**>(stacks + (i + 1) * kStackBytes);
@@ -104,7 +116,8 @@ void run_block(bool backwards) {
         threads[i] = {top - 8, Thread::ready, 0, nullptr, {}, 0};
     }
     const int n_warps = n_threads / kWarp;
-    for (n_alive = n_threads; n_alive > 0;) {
+    n_at_cluster_barriers = 0;
+    while (std::any_of(blocks.begin(), blocks.end(), [](const Block& b) { return b.n_alive; })) {
         bool ran = false;
         for (int i = 0; i < n_warps; ++i)
             ran |= run_warp(backwards ? n_warps - 1 - i : i, backwards);
@@ -120,22 +133,26 @@ void fail(const char* complaint) {
     std::abort();
 }
 
-void run_grid(dim3 blocks, dim3 block, size_t shared_bytes, const std::function<void()>& kernel) {
-    n_threads = int(block.x);
-    if (n_threads % kWarp || n_threads > kMaxThreads) fail("a block must be 1 to 32 whole warps");
-    if (!blocks.x || !blocks.y || !blocks.z || blocks.y > 65535 || blocks.z > 65535) {
-        fail("the grid is empty or too large");
+void run_grid(dim3 grid, dim3 block, int cluster, size_t shared_bytes,
+              const std::function<void()>& kernel) {
+    n_threads = int(block.x) * cluster;
+    if (block.x % kWarp || n_threads > kMaxThreads) fail("a cluster must be 1 to 32 whole warps");
+    if (!grid.x || !grid.y || !grid.z || grid.x % cluster || grid.y > 65535 || grid.z > 65535) {
+        fail("the grid has an impossible size");
     }
-    gridDim = blocks, blockDim = block, body = &kernel, waited_for_inputs = false;
+    gridDim = grid, blockDim = block, body = &kernel, waited_for_inputs = false;
     threadIdx = {0, 0, 0};
-    shared = allocate(shared_bytes);
+    blocks.assign(cluster, {});
+    for (Block& b : blocks) b.shared = allocate(shared_bytes);
     static bool backwards = false;
-    for (unsigned i = 0; i < blocks.x * blocks.y * blocks.z; ++i) {
-        blockIdx = {i % blocks.x, i / blocks.x % blocks.y, i / blocks.x / blocks.y};
-        std::memset(shared, kPoison, shared_bytes);
-        run_block(backwards = !backwards);
+    for (unsigned i = 0; i < grid.x * grid.y * grid.z; i += cluster) {
+        first_block = i % grid.x;
+        blockIdx = {first_block, i / grid.x % grid.y, i / grid.x / grid.y};
+        for (Block& b : blocks)
+            std::memset(b.shared, kPoison, shared_bytes), b.n_alive = int(block.x);
+        run_cluster(backwards = !backwards);
     }
-    release(shared);
+    for (const Block& b : blocks) release(b.shared);
     if (!waited_for_inputs) fail("the grid never called wait_for_inputs()");
 }
 
@@ -158,12 +175,14 @@ void release(void* buffer) {
 
 void note_wait_for_inputs() { waited_for_inputs = true; }
 
-void* dynamic_shared() { return shared; }
+void* shared_of_block(int rank) { return blocks[rank].shared; }
+void* dynamic_shared() { return shared_of_block(rank()); }
 
 void barrier(int id, int expected) {
     threads[current].state = Thread::at_barrier;
     threads[current].barrier = id;
-    if (++n_at_barrier[id] == (expected ? expected : n_alive)) open_barrier(id);
+    Block& block = blocks[rank()];
+    if (++block.n_at_barrier[id] == (expected ? expected : block.n_alive)) open_barrier(id);
     suspend();
 }
 
@@ -171,6 +190,11 @@ void wait_until(const std::function<bool()>& condition) {
     threads[current].state = Thread::polling;
     threads[current].condition = &condition;
     suspend();
+}
+
+void cluster_barrier() {
+    const int goal = (n_at_cluster_barriers++ / n_threads + 1) * n_threads;
+    wait_until([goal] { return n_at_cluster_barriers >= goal; });
 }
 
 void meet_warp(void* operands, void (*operation)(void* const*)) {

@@ -1,4 +1,4 @@
-// Runs CUDA kernels on the CPU: blocks one after another, and a block's threads as fibers.
+// Runs CUDA kernels on the CPU: blocks or clusters one after another, and their threads as fibers.
 //
 // It is unkind on purpose. A warp runs as far ahead of the others as barriers allow, in an order
 // that alternates; asynchronous copies land only when waited for; dynamic shared memory and new
@@ -19,7 +19,8 @@ namespace emulator {
 
 [[noreturn]] void fail(const char* complaint);
 
-void run_grid(dim3 blocks, dim3 threads, size_t shared_bytes, const std::function<void()>& kernel);
+void run_grid(dim3 blocks, dim3 threads, int cluster, size_t shared_bytes,
+              const std::function<void()>& kernel);
 
 void* allocate(size_t bytes);
 void release(void* buffer);
@@ -28,9 +29,11 @@ void release(void* buffer);
 
 void note_wait_for_inputs();
 void* dynamic_shared();
+void* shared_of_block(int rank);  // of this cluster
 
 // n_threads = 0 stands for all that have not ended.
 void barrier(int id, int n_threads);
+void cluster_barrier();
 
 void wait_until(const std::function<bool()>& condition);
 

@@ -86,6 +86,14 @@ inline void copy_panel(void* panel, const TileMap& map, int row, int column, Bar
     barrier.land(128 * map.panel_rows);
 }
 
+inline void sync_cluster() { emulator::cluster_barrier(); }
+
+inline void send_to_block(int rank, float* to, float x, Barrier& barrier) {
+    char* const base = static_cast<char*>(emulator::shared_of_block(rank));
+    at<float>(base + shared_address(to)) = x;
+    at<Barrier>(base + shared_address(&barrier)).land(sizeof(x));
+}
+
 inline void publish_to_tensor_cores() {}
 inline void wgmma_begin() {}
 inline void wgmma_commit() { emulator::product_groups().emplace_back(); }

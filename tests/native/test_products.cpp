@@ -69,14 +69,14 @@ struct Weights {
     std::vector<float> values;
 };
 
-// Activations that every encoding holds exactly: whole numbers, with a lone 127 in each 16.
+// Activations that every scheme holds exactly: in each eight, a 127 in two neighbouring pairs, and
+// small whole numbers of the other sign.
 std::vector<float> exact_activations(size_t count) {
-    std::vector<float> x = uniform(count, -63, 63);
-    for (float& value : x) value = std::round(value);
-    for (size_t i = 0; i < count; i += 16) {
-        const size_t at = i + size_t(x[i] + 63) % 16;
-        x[at] = x[at] < 0 ? -127.0f : 127.0f;
-        x[at ^ 1] = 0;
+    std::vector<float> x = uniform(count, 0, 42);
+    for (float* eight = x.data(); eight < x.data() + count; eight += 8) {
+        const int draw = int(eight[0] * 100), at = draw % 8, sign = draw / 8 % 2 ? 1 : -1;
+        for (int i = 0; i < 8; ++i)
+            eight[i] = float(sign * (i == at || i == (at ^ 2) ? -127 : int(eight[i])));
     }
     return x;
 }
@@ -130,7 +130,8 @@ QN_TEST(products_of_extreme_values_do_not_overflow) {
         const Weights w(type, kSpan, 32, 2);
         for (float sign : {1.0f, -1.0f}) {
             const std::vector<float> x(kSpan, sign);
-            expect_close(w.times(kernel, x), w.times(x), kFloatTolerance, type.name);
+            // Four equal values that share 127 steps get 32 each, in place of 31.75.
+            expect_close(w.times(kernel, x), w.times(x), 0.008, type.name);
         }
         const std::vector<float> zeros(kSpan, 0);
         expect_close(w.times(kernel, zeros), w.times(zeros), 0, join(type.name, " times zeros"));

@@ -10,9 +10,9 @@
 //   gather<n>(array, x, entries)      for each of the 2 or 4 indices in a lane, its entry
 //   distance      of bytes below 128
 //   dot(sum, w, x)      sum + the dot product of each lane's bytes
-//   dot(sums, w, quad, i)      adds to each of some sums, x being the quad's i-th four bytes
-//   dot_short, widen      the same in the form that kShortSums tells, and from it to 32 bits
-//   Total, no_total, to_multiplier, add_scaled, to_floats      a sum of short sums times integers
+//   dot_short(sums, w, quad, i)      the same on some short sums, x being the quad's i-th four
+//   bytes widen      a short sum as a 32-bit one, which without kShortSums it already is Total,
+//   no_total, to_multiplier, add_scaled, to_floats      a sum of short sums times integers
 // and says what its products can do:
 //   kSignedWeights      w's bytes are signed; otherwise unsigned. A quad's are always signed.
 //   kShortSums      products add up in pairs that saturate at 16 bits, and short sums are two

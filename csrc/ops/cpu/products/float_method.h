@@ -6,7 +6,7 @@
 namespace qn::cpu::QN_ISA {
 
 struct FloatMethod {
-    static constexpr int kWidth = 64;
+    static constexpr int kWidth = 64, kTileTokens = 5;
     static constexpr size_t kSpanBytes = kSpan * sizeof(float);
     using Strip = Floats[kWidth];
 

@@ -1,6 +1,8 @@
 // Products of quantised weights, in integers.
 #pragma once
 
+#include <atomic>
+
 #include "ops/cpu/products/panel.h"
 #include "ops/cpu/products/scheme.h"
 
@@ -9,19 +11,14 @@ namespace qn::cpu::QN_ISA {
 template <class S>
 struct IntegerMethod {
     using Span = typename S::Span;
-    static constexpr int kWidth = kSpan;
+    static constexpr int kWidth = kSpan, kTileTokens = S::kTileTokens;
     static constexpr size_t kSpanBytes = sizeof(Span);
-    static constexpr auto encode = encode_span<S>;
+    static constexpr auto encode = S::encode;
 
     static size_t offset(int column, size_t span_stride) { return column / kSpan * span_stride; }
 
     static QN_INLINE Ints start_run(const Span& x, size_t run) {
         return splat_ints(S::kZero ? x.starts[run] : 0);
-    }
-
-    template <int kCount>
-    static QN_INLINE void add_four(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
-        S::kWide ? dot(sums, w, x, i) : dot_short(sums, w, x, i);
     }
 
     // What turns the sums of a strip's runs into results.
@@ -36,7 +33,7 @@ struct IntegerMethod {
                 total = add_scaled(total, sum, multipliers[run]);
             } else {
                 const Floats scale = scales[run] * splat(x.scales[run]);
-                result = fma(to_floats(S::kWide ? sum : widen(sum)), scale, result);
+                result = fma(to_floats(S::whole(sum)), scale, result);
             }
         }
 
@@ -65,10 +62,13 @@ struct IntegerMethod {
 
         QN_INLINE void take(size_t first, const Columns& c) {
             const size_t run = first / S::kRun;
-            const Quad quad = load_quad(x->values + first);
             Ints sum[1] = {first % S::kRun == 0 ? start_run(*x, run) : sums[run]};
             QN_UNROLL
-            for (int i = 0; i < 4; ++i) add_four(sum, {c.at[i]}, quad, i);
+            for (int i = 0; i < 4; i += S::kStep) {
+                Ints w[S::kStep][1];
+                for (int j = 0; j < S::kStep; ++j) w[j][0] = c.at[i + j];
+                S::add(sum, w, *x, first, i);
+            }
             sums[run] = sum[0];
         }
 
@@ -78,7 +78,9 @@ struct IntegerMethod {
                 this->end_run(*x, run, sums[run], total, result);
             }
             if constexpr (S::kSpanScale) result = this->add_total(*x, total, result);
-            for (int i = 0; i < S::kMins; ++i) result = this->add_min(*x, i, result);
+            if constexpr (S::kMins > 0) {
+                for (int i = 0; i < S::kMins; ++i) result = this->add_min(*x, i, result);
+            }
             return result;
         }
     };
@@ -89,14 +91,13 @@ struct IntegerMethod {
         QN_UNROLL
         for (int t = 0; t < kTokens; ++t) sums[t][0] = sums[t][1] = start_run(*x[t], run);
         QN_UNROLL
-        for (int i = 0; i < S::kRun / 4; ++i) {
-            const size_t at = run * (S::kRun / 4) + i;
-            const Ints w[kStrips] = {panel[0].values[at], panel[1].values[at]};
+        for (int i = 0; i < S::kRun / 4; i += S::kStep) {
+            Ints w[S::kStep][kStrips];
+            each_sum<S::kStep>(
+                [&](int j, int s) { w[j][s] = panel[s].values[run * (S::kRun / 4) + i + j]; });
             QN_UNROLL
-            for (int t = 0; t < kTokens; ++t) {
-                const Quad quad = load_quad(x[t]->values + run * S::kRun + i / 4 * 16);
-                add_four(sums[t], w, quad, i % 4);
-            }
+            for (int t = 0; t < kTokens; ++t)
+                S::add(sums[t], w, *x[t], run * S::kRun + i / 4 * 16, i % 4);
         }
     }
 
@@ -131,6 +132,9 @@ struct IntegerMethod {
         for (size_t run = 0; run < n_runs; ++run) {
             if (run * S::kRun % 32 == 0) ahead.advance<kTileLines>();
             Ints sums[kTokens][kStrips];
+            // Results that the compiler kept in registers would displace the weights.
+            if (!S::kSpanScale && kRegisters < 32)
+                std::atomic_signal_fence(std::memory_order_seq_cst);
             sum_run(panel, x, run, sums);
             each_sum<kTokens>([&](int t, int s) {
                 panel[s].end_run(*x[t], run, sums[t][s], totals[t][s], results[t][s]);

@@ -6,8 +6,11 @@
 // weights. Format::unpack(blocks, codebooks, out) hands those to an Out, the scale first.
 #pragma once
 
+#include <type_traits>
+
 #include "ops/cpu/products/integer_method.h"
 #include "ops/cpu/products/lone_token.h"
+#include "ops/cpu/products/wide_scheme.h"
 
 namespace qn::cpu::QN_ISA {
 
@@ -21,8 +24,10 @@ class IntegerUnpacker {
     static constexpr bool fits(int run) { return !kShortSums || run / 2 * kReach * 127 < 32768; }
     static_assert(kWide || fits(16));
 
-    using S = Scheme<fits(Format::kGroup) ? Format::kGroup : 16, Format::kBlock == kSpan && !kWide,
-                     kFlip ? 0 : Format::kZero, Format::kHasMins ? Format::kGroup : 0, kWide>;
+    using S = std::conditional_t<
+        kWide, WideScheme<Format::kZero>,
+        Scheme<fits(Format::kGroup) ? Format::kGroup : 16, Format::kBlock == kSpan,
+               kFlip ? 0 : Format::kZero, Format::kHasMins ? Format::kGroup : 0>>;
 
 public:
     using Method = IntegerMethod<S>;

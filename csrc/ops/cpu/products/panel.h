@@ -13,9 +13,6 @@ namespace qn::cpu::QN_ISA {
 
 inline constexpr int kStrips = 2, kPanelRows = kStrips * kLanes;
 
-// Tokens that are multiplied at once: their sums and the operands fill AVX2's registers.
-inline constexpr int kTileTokens = 5;
-
 inline constexpr int kCacheLine = 64;
 
 // The same block of each of a strip's rows.
@@ -66,7 +63,7 @@ struct Tile {
     Sums* sums;
 };
 
-template <class Method, int kTokens = kTileTokens>
+template <class Method, int kTokens = Method::kTileTokens>
 QN_INLINE void multiply_tile(int n_tokens, const typename Method::Strip* panel, const Tile& tile,
                              Prefetcher& ahead) {
     if (n_tokens == kTokens) return Method::template multiply<kTokens>(panel, tile, ahead);
@@ -88,7 +85,7 @@ QN_INLINE void write_strip(const Token& token, int row, int n_rows, Floats sums)
 // An Unpacker has a Method, and
 //   size(n)      the bytes of n weights
 //   unpack(blocks, width, codebooks, strip, ahead)      which advances `ahead` once for 32 columns
-// A Method has a Strip of kWidth columns, and
+// A Method has a Strip of kWidth columns, takes up to kTileTokens at once, and has
 //   offset(column, span_stride)      of that column in a token's activations
 //   multiply<tokens>(panel, tile, ahead)      which adds to the sums, and advances likewise
 template <class Unpacker>
@@ -99,7 +96,7 @@ void multiply_panels(const Product& p, int first_row) {
     Sums sums[kMaxTokens];
     char padded[kPanelRows][Unpacker::size(kWidth)];
 
-    const int n_tiles = (p.n_tokens + kTileTokens - 1) / kTileTokens;
+    const int n_tiles = (p.n_tokens + Method::kTileTokens - 1) / Method::kTileTokens;
     const int tile_tokens = p.n_tokens / n_tiles, n_larger = p.n_tokens % n_tiles;
 
     // Bytes to prefetch at each advance.

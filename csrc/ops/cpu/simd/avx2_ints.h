@@ -103,28 +103,20 @@ QN_INLINE Ints dot(Ints sums, Ints w, Ints x) {
 }
 
 // Zen's pipes are fullest when the multiplications come together, and then the additions.
-template <int kCount, bool kWiden = true>
-QN_INLINE void dot(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
+template <int kCount>
+QN_INLINE void dot_short(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
     Ints products[kCount];
     for (int s = 0; s < kCount; ++s) {
         products[s] = in_order(_mm256_maddubs_epi16(w[s].v, broadcast(x, i).v));
     }
-    for (int s = 0; s < kCount && kWiden; ++s) products[s] = in_order(widen(products[s]).v);
-    for (int s = 0; s < kCount; ++s) {
-        sums[s] = in_order(kWiden ? _mm256_add_epi32(sums[s].v, products[s].v)
-                                  : _mm256_add_epi16(sums[s].v, products[s].v));
-    }
-}
-template <int kCount>
-QN_INLINE void dot_short(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
-    dot<kCount, false>(sums, w, x, i);
+    for (int s = 0; s < kCount; ++s) sums[s] = in_order(_mm256_add_epi16(sums[s].v, products[s].v));
 }
 
 using Total = Ints;
 QN_INLINE Total no_total() { return splat_ints(0); }
 QN_INLINE Ints to_multiplier(Ints scale) { return reorder(scale, 0x01000100); }
 QN_INLINE Total add_scaled(Total total, Ints sums, Ints multiplier) {
-    return {_mm256_add_epi32(total.v, _mm256_madd_epi16(sums.v, multiplier.v))};
+    return in_order(_mm256_add_epi32(total.v, _mm256_madd_epi16(sums.v, multiplier.v)));
 }
 
 }  // namespace qn::cpu::avx2

@@ -74,14 +74,10 @@ QN_INLINE Quad load_quad(const int8_t* from) { return from; }
 QN_INLINE Ints widen(Ints sums) { return sums; }
 QN_INLINE Ints dot(Ints sums, Ints w, Ints x) { return {_mm512_dpbusd_epi32(sums.v, w.v, x.v)}; }
 template <int kCount>
-QN_INLINE void dot(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
+QN_INLINE void dot_short(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
     uint32_t four;
     std::memcpy(&four, x + 4 * i, sizeof four);
     for (int s = 0; s < kCount; ++s) sums[s] = dot(sums[s], w[s], splat_ints(four));
-}
-template <int kCount>
-QN_INLINE void dot_short(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
-    dot(sums, w, x, i);
 }
 
 // Converting and then fusing takes two operations; a 32-bit multiplication and addition take three.

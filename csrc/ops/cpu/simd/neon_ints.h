@@ -87,7 +87,7 @@ QN_INLINE Ints dot(Ints sums, Ints w, Ints x) {
         vdotq_s32(as_signed(sums), vreinterpretq_s8_u32(w.v), vreinterpretq_s8_u32(x.v)));
 }
 template <int kCount>
-QN_INLINE void dot(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
+QN_INLINE void dot_short(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
     for (int s = 0; s < kCount; ++s) {
         const int32x4_t sum = as_signed(sums[s]);
         const int8x16_t weights = vreinterpretq_s8_u32(w[s].v);
@@ -97,10 +97,6 @@ QN_INLINE void dot(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i)
                               : i == 2 ? vdotq_laneq_s32(sum, weights, x, 2)
                                        : vdotq_laneq_s32(sum, weights, x, 3));
     }
-}
-template <int kCount>
-QN_INLINE void dot_short(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
-    dot(sums, w, x, i);
 }
 
 using Total = Ints;

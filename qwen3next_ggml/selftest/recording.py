@@ -69,7 +69,8 @@ def record(
             _run(context, step, piece)
             traces.append(context.trace())
             for op in context.report()["ops"]:
-                tiers[op["name"], step.kind].add(op["tier"])
+                place = "" if op["device"] == "cpu" else f" on {op['device']}"
+                tiers[op["name"], step.kind].add(op["tier"] + place)
         for slot, length in lengths.items():
             states.append(np.empty(model.info.state_bytes, np.uint8))
             context.read_state(slot, states[-1])

@@ -51,13 +51,14 @@ def op_table(results: Mapping[str, Sequence[Finding]]) -> str:
             row = worst.setdefault((f.op, f.tier), {})
             row[f.kind] = max(row.get(f.kind, 0), f.excess)
     ops = [op for op, _ in worst]
+    width = max(18, *(len(tier) for _, tier in worst))
     lines = [
         "Largest error, as a share of what the number formats allow:",
-        f"{'op':<17}{'tier':<18}" + "".join(f"{kind:>9}" for kind in _KINDS),
+        f"{'op':<17}{'tier':<{width}}" + "".join(f"{kind:>9}" for kind in _KINDS),
     ]
     for (op, tier), row in sorted(worst.items(), key=lambda item: ops.index(item[0][0])):
         cells = "".join(f"{row[kind]:9.2f}" if kind in row else f"{'-':>9}" for kind in _KINDS)
-        lines.append(f"{op:<17}{tier or '-':<18}{cells}{'  FAIL' * (max(row.values()) > 1)}")
+        lines.append(f"{op:<17}{tier or '-':<{width}}{cells}{'  FAIL' * (max(row.values()) > 1)}")
     return "\n".join(lines)
 
 

@@ -2,7 +2,7 @@
 // values, and two warpgroups multiply 64 rows each. A tile's softmax runs while the tensor cores
 // add the values of the tile before.
 #include "ops/cuda/attention/prefill.cuh"
-#include "ops/cuda/hopper.cuh"
+#include "ops/cuda/tile_ring.cuh"
 
 namespace qn::cuda {
 namespace {
@@ -10,40 +10,10 @@ namespace {
 constexpr int kKeys = 80, kStages = 2;
 constexpr int kMathWarps = kPrefillRows / 16, kThreads = kMathWarps * kWarp + kWarpgroup;
 
-// A ring of tiles of keys or of values.
-template <int kDim>
-struct Ring {
-    using Tile = SwizzledTile<kKeys, kDim>;
-    Tile* tiles;
-    Barrier *filled, *drained;
-
-    __device__ void fill(int i, const TileMap& map, int first_key, int kv_head) const {
-        if (i >= kStages) drained[i % kStages].wait(i / kStages - 1);
-        filled[i % kStages].arrive_expecting(sizeof(Tile));
-#pragma unroll
-        for (int panel = 0; panel < kDim / kPanel; ++panel) {
-            copy_panel(tiles[i % kStages].panels[panel], map, first_key + i * kKeys,
-                       kv_head * kDim + panel * kPanel, filled[i % kStages]);
-        }
-    }
-
-    __device__ const Tile& acquire(unsigned i) const {
-        filled[i % kStages].wait(i / kStages);
-        return tiles[i % kStages];
-    }
-
-    __device__ void release(unsigned i) const {
-        if (lane_index() == 0) drained[i % kStages].arrive();
-    }
-};
-
 template <int kDim>
 struct Shared {
     SwizzledTile<64, kDim> q[2];
-    SwizzledTile<kKeys, kDim> tiles[2][kStages];
-    Barrier filled[2][kStages], drained[2][kStages];
-
-    __device__ Ring<kDim> ring(int i) { return {tiles[i], filled[i], drained[i]}; }
+    TileRing<kKeys, kDim, kStages> keys, values;
 };
 
 template <int kDim>
@@ -95,7 +65,7 @@ __device__ __forceinline__ void start_values(float (&o)[kDim / 8][4],
 template <int kDim>
 __device__ __forceinline__ void multiply(Shared<kDim>& shared, const AttentionArgs& args,
                                          const Splits& splits, const PrefillBlock<kKeys>& block) {
-    const Ring<kDim> keys = shared.ring(0), values = shared.ring(1);
+    auto &keys = shared.keys, &values = shared.values;
     // The shuffle tells the compiler that descriptors can live in uniform registers.
     SwizzledTile<64, kDim>& q = shared.q[__shfl_sync(kAllLanes, warp_index() / 4, 0)];
     load_queries(q, args, block);
@@ -134,11 +104,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                    const __grid_constant__ TileMap value_map) {
     Shared<kDim>& shared = *dynamic_shared<Shared<kDim>>();
     const PrefillBlock<kKeys> block(args, splits);
-    if (threadIdx.x < 2 * kStages) {
-        shared.filled[threadIdx.x / kStages][threadIdx.x % kStages].init(1);
-        shared.drained[threadIdx.x / kStages][threadIdx.x % kStages].init(kMathWarps);
-        publish_to_tensor_cores();
-    }
+    if (threadIdx.x == 0) shared.keys.init(kMathWarps), shared.values.init(kMathWarps);
     __syncthreads();
     wait_for_inputs();
 
@@ -150,9 +116,9 @@ __global__ void __launch_bounds__(kThreads, 1)
         if (threadIdx.x != kMathWarps * kWarp) return;
         // In the order of use: keys run one tile ahead.
         for (int tile = 0; tile <= block.n_tiles; ++tile) {
-            if (tile < block.n_tiles)
-                shared.ring(0).fill(tile, key_map, block.first_key, block.kv_head);
-            if (tile > 0) shared.ring(1).fill(tile - 1, value_map, block.first_key, block.kv_head);
+            const int key = block.first_key + tile * kKeys, column = block.kv_head * kDim;
+            if (tile < block.n_tiles) shared.keys.fill(tile, key_map, key, column);
+            if (tile > 0) shared.values.fill(tile - 1, value_map, key - kKeys, column);
         }
     }
 }

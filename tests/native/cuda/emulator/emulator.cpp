@@ -143,7 +143,7 @@ void run_grid(dim3 grid, dim3 block, int cluster, size_t shared_bytes,
     gridDim = grid, blockDim = block, body = &kernel, waited_for_inputs = false;
     threadIdx = {0, 0, 0};
     blocks.assign(cluster, {});
-    for (Block& b : blocks) b.shared = allocate(shared_bytes);
+    for (Block& b : blocks) b.shared = allocate(shared_bytes, shared_bytes % 1024 ? 128 : 1024);
     static bool backwards = false;
     for (unsigned i = 0; i < grid.x * grid.y * grid.z; i += cluster) {
         first_block = i % grid.x;
@@ -156,8 +156,8 @@ void run_grid(dim3 grid, dim3 block, int cluster, size_t shared_bytes,
     if (!waited_for_inputs) fail("the grid never called wait_for_inputs()");
 }
 
-void* allocate(size_t bytes) {
-    bytes = (bytes + 127) / 128 * 128;
+void* allocate(size_t bytes, size_t alignment) {
+    bytes = (bytes + alignment - 1) / alignment * alignment;
     const size_t usable = (bytes + kPage - 1) / kPage * kPage, mapped = usable + 2 * kPage;
     char* base = static_cast<char*>(mmap(nullptr, mapped, 0, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     if (base == MAP_FAILED || mprotect(base + kPage, usable, PROT_READ | PROT_WRITE)) {

@@ -22,7 +22,7 @@ namespace emulator {
 void run_grid(dim3 blocks, dim3 threads, int cluster, size_t shared_bytes,
               const std::function<void()>& kernel);
 
-void* allocate(size_t bytes);
+void* allocate(size_t bytes, size_t alignment = 128);
 void release(void* buffer);
 
 // ---- For a kernel's threads ----

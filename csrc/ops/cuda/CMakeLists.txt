@@ -22,6 +22,7 @@ target_sources(qn_core PRIVATE
     products/gemm_ampere.cu
     products/gemm_convert.cu
     products/gemm_dispatch.cu
+    products/gemv.cpp
     products/gemv_experts_down.cu
     products/gemv_experts_up.cu
     products/gemv_project.cu

@@ -15,10 +15,9 @@ inline constexpr float kLog2E = 1.44269504089f;
 __device__ __forceinline__ int lane_index() { return int(threadIdx.x % kWarp); }
 __device__ __forceinline__ int warp_index() { return int(threadIdx.x / kWarp); }
 
-// The same, in a way that tells the compiler that all lanes agree. The whole warp must call.
-__device__ __forceinline__ int uniform_warp_index() {
-    return __shfl_sync(kAllLanes, warp_index(), 0);
-}
+// Tells the compiler that all lanes agree on x, which then takes no register of theirs. The whole
+// warp must call.
+__device__ __forceinline__ int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 
 template <class To, class From>
 __device__ __forceinline__ To bit_cast(const From& from) {

@@ -60,6 +60,34 @@ private:
     uint64_t state_;
 };
 
+// Code for older GPUs may include this file if it uses Barrier and these only where this is true.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+inline constexpr bool kHasCopyEngine = false;
+#else
+inline constexpr bool kHasCopyEngine = true;
+#endif
+
+// Shows the copy engine a barrier that this thread has initialised. A block barrier must follow.
+__device__ __forceinline__ void publish_to_copy_engine() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Starts a copy of whole 16-byte units, which `barrier` must expect and L2 need not keep.
+__device__ __forceinline__ void copy_bytes(void* shared, const void* global, int bytes,
+                                           Barrier& barrier) {
+    constexpr uint64_t kEvictFirst = 0x12f0000000000000;
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+        "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "l"(kEvictFirst)
+        : "memory");
+}
+
+// Starts to bring whole 16-byte units into L2.
+__device__ __forceinline__ void prefetch_bytes(const void* global, uint32_t bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 // A matrix of halves in global memory, to be copied in panels. Pass it as a __grid_constant__.
 using TileMap = CUtensorMap;
 

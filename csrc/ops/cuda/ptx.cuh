@@ -67,16 +67,19 @@ __device__ __forceinline__ void cp_async(void* shared, const void* global, bool 
     }
 }
 
-// Copies 16 bytes, and has L2 fetch their neighbours too: the row's next chunk is among them.
-__device__ __forceinline__ void cp_async_weights(void* shared, const void* global) {
-#ifndef QN_HINT
-#define QN_HINT ".L2::256B"
-#endif
-    asm volatile("cp.async.cg.shared.global" QN_HINT
-                 " [%0], [%1], 16;" ::"r"(shared_address(shared)),
-                 "l"(global)
-                 : "memory");
-}
+// Starts a copy of 16 bytes if `wanted`, without a branch.
+#define QN_CP_ASYNC_IF(name, hint)                                                        \
+    __device__ __forceinline__ void name(void* shared, const void* global, bool wanted) { \
+        asm volatile(                                                                     \
+            "{ .reg .pred p; setp.ne.b32 p, %2, 0;"                                       \
+            " @p cp.async.cg.shared.global" hint " [%0], [%1], 16; }"                     \
+            :                                                                             \
+            : "r"(shared_address(shared)), "l"(global), "r"(int(wanted))                  \
+            : "memory");                                                                  \
+    }
+QN_CP_ASYNC_IF(cp_async_if, "")
+QN_CP_ASYNC_IF(cp_async_weights, ".L2::256B")  // L2 fetches a row's next chunk too
+#undef QN_CP_ASYNC_IF
 
 __device__ __forceinline__ void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -152,6 +155,13 @@ __device__ __forceinline__ void mma_s8_k16(int (&d)[4], uint32_t a0, uint32_t a1
 __device__ __forceinline__ int opaque(int x) {
     asm volatile("" : "+r"(x));
     return x;
+}
+
+// The bits of a where `mask` has ones, and of b elsewhere. Compilers split it when `mask` is
+// constant.
+__device__ __forceinline__ uint32_t blend(uint32_t mask, uint32_t a, uint32_t b) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(a) : "r"(mask), "r"(b));
+    return a;
 }
 
 // Two halves, `low` first. Values beyond the format's range become its largest, not infinity.

@@ -65,5 +65,5 @@ qn_cuda_test(products
     KERNELS products/candidates.cu products/gemm.cpp products/gemm_ampere.cu
         products/gemm_convert.cu products/gemm_dispatch.cu products/gemv_experts_down.cu
         products/gemv_experts_up.cu products/gemv_project.cu products/matrix.cu
-        products/products.cpp products/swiglu.cu
+        products/products.cpp products/swiglu.cu products/gemv.cpp
     HOPPER_KERNELS products/gemm_hopper.cu)

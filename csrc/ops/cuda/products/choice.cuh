@@ -16,10 +16,10 @@ __device__ __forceinline__ float from_sort_key(uint32_t key) {
     return __uint_as_float(key ^ (uint32_t(int(~key) >> 31) | 0x80000000));
 }
 
-struct Choice {
-    int expert;
-    float value;
-};
+// Past L1, as a grid may read it before its wait, where L1 could still hold an earlier layer's.
+__device__ __forceinline__ Choice read_choice(const Choice* choice) {
+    return {__ldcg(&choice->expert), __ldcg(&choice->value)};
+}
 
 // Gives lane i < count the expert with the i-th largest logit, and that logit. Among equals the
 // lower expert wins.

@@ -22,6 +22,9 @@ template <ggml_type kType_, int kChunkBytes_, int kAlignment_>
 struct Format {
     static constexpr ggml_type kType = kType_;
     static constexpr int kChunkBytes = kChunkBytes_, kAlignment = kAlignment_;
+    // Whether its blocks are chunks, so that no row ends within one.
+    static constexpr bool kWhole =
+        kType == GGML_TYPE_Q4_K || kType == GGML_TYPE_Q5_K || kType == GGML_TYPE_Q6_K;
     static constexpr int kSpan = round_up(kChunkBytes + 16 - kAlignment, 16), kPitch = kSpan | 16;
 };
 
@@ -30,6 +33,11 @@ struct Format {
 template <ggml_type kType, int kChunkBytes, int kAlignment, int kZero_, int kScaled_ = 32>
 struct Quantized : Format<kType, kChunkBytes, kAlignment> {
     static constexpr int kZero = kZero_, kScaled = kScaled_;
+    // Saves shifts: the q of a second half may come out this many times too large.
+    static constexpr int kSecondGain = 1;
+    // F::decode_across(chunk, quarter, half) gives the same scales, but its q[4 i + j] is word
+    // `quarter` of the i-th 16 weights of that half of quarter j.
+    static constexpr bool kHasAcross = false;
     static constexpr bool kQuantized = true, kHasMin = kZero == 0, kHasCodebook = kZero == 128;
 };
 
@@ -103,17 +111,24 @@ __device__ __forceinline__ uint32_t negate(const uint8_t (&biased)[4], uint32_t 
     return (at<uint32_t>(biased) ^ ones * 255) + ones;
 }
 
+// A half times byte i, exactly and without a conversion: a byte under 0x4b is the float 2^23 +
+// byte.
+__device__ __forceinline__ float times_byte(float d, uint32_t bytes, int i) {
+    return fmaf(d, __uint_as_float(__byte_perm(0x4b000000, bytes, 0x3004 + i)), -0x1p23f * d);
+}
+
 // The header of Q4_K and Q5_K: two halves, then eight scales and eight mins of 6 bits.
 __device__ __forceinline__ void read_scale_and_min(const uint8_t* chunk, int quarter, int half,
                                                    Group& group) {
     const uint4 header = at<uint4>(chunk);
-    const auto field = [&](uint32_t early, uint32_t late) {
-        const uint32_t four = quarter < 2 ? early : (late & kNibbles) | (early >> 2 & ~kNibbles);
-        return float(four >> 16 * (quarter & 1) >> 8 * half & 63);
-    };
+    // Bytes 0 and 1 become this quarter's scales, and bytes 2 and 3 its mins.
+    const uint32_t pick = quarter % 2 ? 0x7632 : 0x5410;
+    const uint32_t early = __byte_perm(header.y, header.z, pick);
+    const uint32_t late = blend(kNibbles, __byte_perm(header.w, header.w >> 4, pick), early >> 2);
+    const uint32_t fields = (quarter < 2 ? early : late) & 63 * kEachByte;
     const float2 d = unpack_f16(header.x);
-    group.scale[0] = d.x * field(header.y, header.w);
-    group.min[0] = d.y * field(header.z, header.w >> 4);
+    group.scale[0] = times_byte(d.x, fields, half);
+    group.min[0] = times_byte(d.y, fields, 2 + half);
 }
 
 #define QN_DECODE                                                                               \
@@ -197,12 +212,13 @@ struct Q3_K : Quantized<GGML_TYPE_Q3_K, 110, 2, 4, 16> {
 
 // The header; 128 bytes of nibbles
 struct Q4_K : Quantized<GGML_TYPE_Q4_K, 144, 16, 0> {
+    static constexpr int kSecondGain = 16;
     QN_DECODE {
         Group group{};
         read_scale_and_min(chunk, quarter, half, group);
         load_aligned(chunk + 16 + 32 * quarter, group.q);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) group.q[i] = group.q[i] >> 4 * half & kNibbles;
+        for (int i = 0; i < 8; ++i) group.q[i] &= kNibbles << 4 * half;
         return group;
     }
 };
@@ -218,7 +234,7 @@ struct Q5_K : Quantized<GGML_TYPE_Q5_K, 176, 16, 0> {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             group.q[i] =
-                (group.q[i] >> 4 * half & kNibbles) | move_bit(fifth[i], 2 * quarter + half, 4);
+                blend(kNibbles, group.q[i] >> 4 * half, move_bit(fifth[i], 2 * quarter + half, 4));
         }
         return group;
     }
@@ -231,15 +247,37 @@ struct Q6_K : Quantized<GGML_TYPE_Q6_K, 210, 2, 32, 16> {
         const Words<8> low(chunk + 64 * side + 32 * half);
         // Even quarters must shift their upper bits left, so they start two bytes early.
         const Words<8> high(chunk + 126 + 32 * side + 2 * odd);
-        const int8_t* scales = &at<int8_t>(chunk + 192 + 4 * quarter + 2 * half);
-        const float d = load_half(chunk + 208);
-        Group group{{}, {d * float(scales[0]), d * float(scales[1])}, {}};
+        Group group = scales(chunk, quarter, half);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            group.q[i] = (low(i, 4 * odd) & kNibbles) |
-                         (high(i, 12 - 12 * odd + 2 * half) & 0x30 * kEachByte);
+            group.q[i] = blend(kNibbles, low(i, 4 * odd),
+                               high(i, 12 - 12 * odd + 2 * half) & 0x30 * kEachByte);
         }
         return group;
+    }
+
+    // In decode() two lanes read each word, and eight rows meet in the banks. Here neither happens.
+    static constexpr bool kHasAcross = true;
+    static __device__ __forceinline__ Group decode_across(const uint8_t* chunk, int quarter,
+                                                          int half) {
+        Group group = scales(chunk, quarter, half);
+        const Words<45> words(chunk + 4 * quarter);  // of which the compiler loads half
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const int part = i / 2, side = i % 2;
+            const uint32_t high =
+                blend(0x33 * kEachByte, words(32 + 8 * side + 4 * part, 2 * half), 0);
+            const int low = 16 * side + 8 * half + 4 * part;
+            group.q[4 * part + 2 * side] = blend(kNibbles, words(low), high << 4);
+            group.q[4 * part + 2 * side + 1] = blend(kNibbles, words(low, 4), high);
+        }
+        return group;
+    }
+
+    static __device__ __forceinline__ Group scales(const uint8_t* chunk, int quarter, int half) {
+        const int8_t* mine = &at<int8_t>(chunk + 192 + 4 * quarter + 2 * half);
+        const float d = load_half(chunk + 208);
+        return {{}, {d * float(mine[0]), d * float(mine[1])}, {}};
     }
 };
 
@@ -341,6 +379,21 @@ using BF16 = Float16<GGML_TYPE_BF16>;
 
 }  // namespace format
 
+// The quarter of a chunk that a lane decodes, when `size` weights remain in the row. Past its end,
+// where the input is zero, any finite weights will do.
+template <class F>
+__device__ __forceinline__ int own_quarter(int lane, int size) {
+    return F::kWhole || (lane & 3) * kQuarter < size ? lane & 3 : 0;
+}
+
+// By the whole block, to shared memory.
+__device__ __forceinline__ void copy_codebooks(const Codebooks* books, uint8_t* to) {
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < sizeof(Codebooks) / 16; i += blockDim.x) {
+        at<uint4>(to + 16 * i) = reinterpret_cast<const uint4*>(books)[i];
+    }
+}
+
 // clang-format off
 #define QN_FORMATS(X)                                                   \
     X(Q4_0) X(Q5_0) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K)     \
@@ -358,7 +411,7 @@ __device__ __forceinline__ void with_format(ggml_type type, Visit visit) {
         QN_FORMATS(QN_CASE)
 #undef QN_CASE
         default:
-            return;
+            __builtin_unreachable();
     }
 }
 

@@ -10,14 +10,10 @@ bool is_hopper() { return current_gpu().capability == 90 && knob("G_WGMMA", 1); 
 int wide_tile() { return is_hopper() ? kHopperWideTile : kWideTile; }
 
 void run(Job& job, dim3 blocks, void* stream) {
-    for (const Matrix& m : job.matrices) job.pitch = std::max(job.pitch, m.quantized ? m.pitch : 0);
-    // A second buffer must not cost a resident block. The driver keeps 1 KB for each.
-    job.n_buffers = 2;
-    const size_t needed = size_t(job.shared_bytes() + 1024) * resident_blocks(job.tile_tokens);
-    if (needed > current_gpu().shared_bytes + 1024) job.n_buffers = 1;
-    job.n_buffers = knob("G_BUFFERS", job.n_buffers);
-    job.ahead = knob("G_AHEAD", job.n_buffers == 1 || job.pitch == 0);
-    job.fence = knob("G_FENCE", 1);
+    for (const Matrix& m : job.matrices) {
+        if (m.quantized)
+            job.row_room = std::max(job.row_room, n_buffers(job.tile_tokens, m.pitch) * m.pitch);
+    }
     const Grid grid{blocks, 2 * kBlockRows, size_t(job.shared_bytes())};
     is_hopper() ? launch_hopper(job, grid, stream) : launch_ampere(job, grid, stream);
 }

@@ -5,8 +5,8 @@
 // The tokens' halves are shared by the block, and arrive half a chunk at a time.
 #pragma once
 
+#include "ops/cuda/products/formats.cuh"
 #include "ops/cuda/products/gemm_roles.cuh"
-#include "ops/cuda/products/staging.cuh"
 #include "ops/cuda/swizzle.cuh"
 
 namespace qn::cuda::gemm {
@@ -28,13 +28,15 @@ __device__ __forceinline__ void decode(const uint8_t* chunk, int quarter, int ha
 #pragma unroll
         for (int i = 0; i < 2 * kSlices; ++i) {
             // A byte under 0x64 is the half 1024 + byte.
-            const uint32_t biased = __byte_perm(group.q[i / 2], 0x64, i % 2 ? 0x4342 : 0x4140);
-            const __half2 q = __hsub2(bit_cast<__half2>(biased), __float2half2_rn(1024 + F::kZero));
+            const uint32_t biased = __byte_perm(0x64, group.q[i / 2], i % 2 ? 0x0706 : 0x0504);
+            const float gain = half ? F::kSecondGain : 1;
+            const __half2 q = __hfma2(bit_cast<__half2>(biased), __float2half2_rn(1 / gain),
+                                      __float2half2_rn(-1024 / gain - F::kZero));
             const int part = 2 * i / F::kScaled;
-            const __half2 scale = __float2half2_rn(group.scale[part]);
+            const __half2 both = __floats2half2_rn(group.scale[part], -group.min[part]);
+            const __half2 scale = __half2half2(both.x);
             a[i / 2][i % 2 * 2 + r] = bit_cast<uint32_t>(
-                F::kHasMin ? __hfma2(q, scale, __float2half2_rn(-group.min[part]))
-                           : __hmul2(q, scale));
+                F::kHasMin ? __hfma2(q, scale, __half2half2(both.y)) : __hmul2(q, scale));
         }
     } else {
 #pragma unroll
@@ -45,6 +47,21 @@ __device__ __forceinline__ void decode(const uint8_t* chunk, int quarter, int ha
             for (int j = 0; j < 4; ++j)
                 a[i + j / 2][j % 2 * 2 + r] = pack_f16(w[2 * j], w[2 * j + 1]);
         }
+    }
+}
+
+// Starts to copy the 16-byte units that hold a chunk of one row, `span` bytes of them. The four
+// lanes that decode a row also copy it, so no warp waits for another.
+template <int kMaxSpan>
+__device__ __forceinline__ void stage_chunk(uint8_t* to, const uint8_t* chunk, int own_offset,
+                                            int span) {
+    // The lanes' 64 bytes start on a sector, or L2 would send many sectors twice.
+    const int first = own_offset - int(uintptr_t(chunk) & 16);
+    const auto* from = reinterpret_cast<const uint8_t*>(uintptr_t(chunk) / 32 * 32) + own_offset;
+#pragma unroll
+    for (int i = 0; i < kMaxSpan + 16; i += 64) {
+        const bool inside = (i > 0 || first >= 0) && (i + 48 < span || first < span - i);
+        cp_async_weights(to + first + i, from + i, inside);
     }
 }
 
@@ -59,39 +76,41 @@ public:
         : job_(job),
           task_(task),
           matrix_(job.matrices[task.matrix]),
-          upper_(matrix_.row(task.expert, task.rows[0]) + task.first_chunk * matrix_.chunk_bytes),
-          to_lower_(task.rows[1] < matrix_.n_out ? matrix_.row_bytes : 0),
-          buffer_(int(2 * sizeof(Inputs<kTokens>)) + kTokens * 8 +
-                  warp_index() * job.n_buffers * kWarpRows * job.pitch) {
+          upper_(matrix_.row(task.expert, task.row) + task.first_chunk * matrix_.chunk_bytes),
+          to_lower_(task.row + 1 < matrix_.n_out ? matrix_.row_bytes : 0),
+          staged_(kWeights + warp_index() * kWarpRows * job.row_room +
+                  lane_index() / 4 * matrix_.pitch),
+          to_other_buffer_(kWarpRows * matrix_.pitch) {
         constexpr int kLargestSpan = format::Q8_0::kSpan;
         if (matrix_.quantized)
-            fetch_weights<kLargestSpan>(upper_, buffer_, matrix_.span, matrix_.pitch);
-        if (int(threadIdx.x) < kTokens) {
-            // Transposed, so that one load gives a thread all the rows that it copies.
-            const int token = int(threadIdx.x);
+            fetch_weights<kLargestSpan>(upper_, staged_, matrix_.span, matrix_.pitch);
+        // Transposed, so that one load gives a thread all the rows that it copies.
+        const int token = int(threadIdx.x);
+        if (token < kTokens) {
             offsets()[token % kCopyRows * kCopies + token / kCopyRows] = uint32_t(task.input / 8);
         }
-        books_ = stage_codebooks(
-            job.books, dynamic_shared<uint8_t>() + job.shared_bytes() - codebook_bytes(job.books));
+        if (job.books) copy_codebooks(job.books, books());
         __syncthreads();
     }
 
-    __device__ __forceinline__ static int* notes() {
-        return dynamic_shared<int>() + 2 * sizeof(Inputs<kTokens>) / 4;
-    }
+    __device__ __forceinline__ static int* notes() { return &at<int>(shared(kNotes)); }
 
     // Starts to load half a chunk of the inputs.
     __device__ __forceinline__ void fetch_inputs(int chunk, int half) const {
-        const int token = int(threadIdx.x / 8), column = int(threadIdx.x % 8 * 8);
-        const uint4* from = &at<uint4>(task_.inputs + chunk * kChunk + half * kStep + column);
-        __half* to = inputs(half).element(token, column);
+        struct alignas(kCopies == 4 ? 16 : 4) Offsets {
+            uint32_t of[kCopies];
+        };
+        const int token = int(threadIdx.x / 8), unit = int(threadIdx.x % 8);
+        const uint4* from = &at<uint4>(task_.inputs + chunk * kChunk + half * kStep);
+        const Offsets rows = at<Offsets>(offsets() + token * kCopies);
+        __half* to = inputs(half).element(token, 8 * unit);
 #pragma unroll
         for (int i = 0; i < kCopies; ++i) {
-            const uint4* row = from + offsets()[token * kCopies + i];
-            if (token + i * kCopyRows >= task_.n_tokens) continue;
 #pragma unroll
             for (int panel = 0; panel < kStep / kPanel; ++panel) {
-                cp_async(to + (panel * kTokens + i * kCopyRows) * kPanel, row + panel * kPanel / 8);
+                cp_async_if(to + (panel * kTokens + i * kCopyRows) * kPanel,
+                            from + (rows.of[i] + unit) + panel * kPanel / 8,
+                            token < task_.n_tokens - i * kCopyRows);
             }
         }
         cp_async_commit();
@@ -100,54 +119,62 @@ public:
     // Multiplies all chunks of the current rows, and moves on to the next pass's.
     template <class F>
     __device__ __forceinline__ void multiply(bool last_pass, Sums<kTokens>& sums) {
-        const bool two_buffers = job_.n_buffers == 2;
-        const int buffer_bytes = kWarpRows * job_.pitch;
+        constexpr bool kTwoBuffers = F::kQuantized && n_buffers(kTokens, F::kPitch) == 2;
+        const int lane = opaque(lane_index()) & (kWarp - 1);
 #pragma unroll 1
-        for (int chunk = opaque(task_.first_chunk); chunk < task_.end_chunk; ++chunk) {
+        for (int chunk = task_.first_chunk; chunk < task_.end_chunk; ++chunk) {
             const bool wraps = chunk + 1 == task_.end_chunk, more = !wraps || !last_pass;
             const int next_chunk = wraps ? task_.first_chunk : chunk + 1;
-            const uint8_t* next = upper_ + ((next_chunk - chunk) * F::kChunkBytes +
-                                            (wraps ? kBlockRows * matrix_.row_bytes : 0));
-            const int next_buffer =
-                two_buffers ? buffer_ + (turn_ ? -buffer_bytes : buffer_bytes) : buffer_;
-            const int quarter = own_quarter(chunk, matrix_.n_in);
-#pragma unroll
+            const int advance = (next_chunk - chunk) * F::kChunkBytes +
+                                (wraps ? kBlockRows * matrix_.row_bytes : 0);
+            const int quarter = own_quarter<F>(lane, matrix_.n_in - chunk * kChunk);
+            const auto fetch_next = [&](int staged) {
+                fetch_weights<F::kSpan>(upper_ + advance, staged, F::kSpan, F::kPitch);
+            };
+#pragma unroll(Cores::kUnrolledHalves)
             for (int half = 0; half < 2; ++half) {
                 // Halfway through a chunk, the next one's weights may stay in flight.
-                half ? cp_async_wait<1>() : cp_async_wait<0>();
-                if (job_.fence) Cores::publish();
+                kTwoBuffers&& half ? cp_async_wait<1>() : cp_async_wait<0>();
+                Cores::publish();
                 sync_group(1, kThreads);  // not __syncthreads(): warps may differ in format
-                if (half == 0) {
-                    fetch_inputs(chunk, 1);
-                    if (more && job_.ahead) prefetch<F>(next);
-                    if (F::kQuantized && more && two_buffers) fetch_weights<F>(next, next_buffer);
+                if (half == 0 || more) fetch_inputs(half ? next_chunk : chunk, 1 - half);
+                if (half == 0 && kTwoBuffers) {
+                    if (more) fetch_next(staged_ + to_other_buffer_);
                     cp_async_commit();
-                } else if (more) {
-                    fetch_inputs(next_chunk, 0);
+                } else if (half == 0 && more) {
+                    const uint8_t* mine =
+                        upper_ + advance + (lane % 4 + 1) * (F::kChunkBytes / 4) - 1;
+                    prefetch_l2(mine), prefetch_l2(mine + to_lower_);
                 }
 
                 Weights a;
 #pragma unroll
                 for (int r = 0; r < 2; ++r) {
                     const uint8_t* row = upper_ + r * to_lower_;
-                    if (F::kQuantized)
-                        row = staged_row(buffer_, r, F::kPitch) + staged_skew<F>(row);
-                    decode<F>(row, quarter, half, books_, r, a);
+                    const int skew = int(uintptr_t(row)) & (16 - F::kAlignment);
+                    if (F::kQuantized) row = shared(staged_ + 8 * r * F::kPitch + skew);
+                    decode<F>(row, quarter, half, &at<Codebooks>(books()), r, a);
                 }
-                if (F::kQuantized && half == 1 && more && !two_buffers) {
+                if (F::kQuantized && !kTwoBuffers && half == 1 && more) {
                     __syncwarp();
-                    fetch_weights<F>(next, next_buffer);
+                    fetch_next(staged_);
                     cp_async_commit();
                 }
                 Cores::template multiply<kTokens>(task_.n_tokens, a, inputs(half), sums);
             }
-            upper_ = next, buffer_ = next_buffer, turn_ = !turn_;
+            upper_ += advance;
+            if (kTwoBuffers) staged_ += to_other_buffer_, to_other_buffer_ = -to_other_buffer_;
         }
     }
 
 private:
     // Eight threads copy a token's panel.
     static constexpr int kCopyRows = kThreads / 8, kCopies = kTokens / kCopyRows;
+    static constexpr int kNotes = 2 * sizeof(Inputs<kTokens>), kWeights = kNotes + 8 * kTokens;
+
+    __device__ __forceinline__ static uint8_t* shared(int offset) {
+        return dynamic_shared<uint8_t>() + offset;
+    }
 
     __device__ __forceinline__ static Inputs<kTokens>& inputs(int half) {
         return dynamic_shared<Inputs<kTokens>>()[half];
@@ -158,29 +185,18 @@ private:
         return &at<uint32_t>(notes() + kTokens);
     }
 
-    __device__ __forceinline__ static uint8_t* staged_row(int buffer, int r, int pitch) {
-        return dynamic_shared<uint8_t>() + buffer + (8 * r + lane_index() / 4) * pitch;
+    __device__ __forceinline__ uint8_t* books() const {
+        return shared(kWeights + kBlockRows * job_.row_room);
     }
 
     template <int kMaxSpan>
-    __device__ __forceinline__ void fetch_weights(const uint8_t* upper, int buffer, int span,
+    __device__ __forceinline__ void fetch_weights(const uint8_t* upper, int staged, int span,
                                                   int pitch) const {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
-            stage_chunk<kMaxSpan>(staged_row(buffer, r, pitch), upper + r * to_lower_, span);
+            stage_chunk<kMaxSpan>(shared(staged + 8 * r * pitch), upper + r * to_lower_,
+                                  int(threadIdx.x % 4 * 16), span);
         }
-    }
-
-    template <class F>
-    __device__ __forceinline__ void fetch_weights(const uint8_t* upper, int buffer) const {
-        fetch_weights<F::kSpan>(upper, buffer, F::kSpan, F::kPitch);
-    }
-
-    // Each lane touches a quarter of its rows' chunks.
-    template <class F>
-    __device__ __forceinline__ void prefetch(const uint8_t* upper) const {
-        const uint8_t* mine = upper + (lane_index() % 4 + 1) * (F::kChunkBytes / 4) - 1;
-        prefetch_l2(mine), prefetch_l2(mine + to_lower_);
     }
 
     const Job& job_;
@@ -188,9 +204,8 @@ private:
     const Matrix& matrix_;
     const uint8_t* upper_;  // the current chunk of this lane's first row
     const int to_lower_;
-    int buffer_;
-    bool turn_ = false;
-    const Codebooks* books_;
+    int staged_;  // the same in shared memory
+    int to_other_buffer_;
 };
 
 template <class Cores, int kTokens>
@@ -200,9 +215,10 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kTokens))
     // A projection knows its weights beforehand, and loads them before it waits.
     const bool dense = job.role == Job::kProject;
     if (!dense) wait_for_inputs();
-    const Task task = dense                         ? dense::start(job)
-                      : job.role == Job::kExpertsUp ? up::start(job)
-                                                    : down::start(job);
+    Task task = dense                         ? dense::start(job)
+                : job.role == Job::kExpertsUp ? up::start(job)
+                                              : down::start(job);
+    task.n_tokens = uniform(task.n_tokens), task.matrix = uniform(task.matrix);
     if (task.n_tokens == 0) return;
     Pipeline<Cores, kTokens> pipeline(job, task);
     wait_for_inputs();

@@ -6,25 +6,6 @@
 
 namespace qn::cuda::gemm {
 
-// Hands out consecutive parts of a workspace. With a null one it only measures.
-class Carver {
-public:
-    explicit Carver(void* workspace) : base_(reinterpret_cast<uintptr_t>(workspace)) {}
-
-    template <class T>
-    T* take(size_t count) {
-        const uintptr_t address = base_ + used_;
-        used_ += round_up<size_t>(count * sizeof(T), 256);
-        return reinterpret_cast<T*>(address);
-    }
-
-    size_t used() const { return used_; }
-
-private:
-    uintptr_t base_;
-    size_t used_ = 0;
-};
-
 // Lane t of a tensor core's operand wants inputs 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16, but
 // decodes consecutive weights of quarter t. A sum may run in any order, so the inputs move instead
 // of the weights. This is the input at a position of such a row.
@@ -55,6 +36,11 @@ inline constexpr int kNarrowTile = 32, kWideTile = 96, kHopperWideTile = 128;
 
 // Blocks that share a multiprocessor hide each other's decoding and waiting.
 constexpr int resident_blocks(int tile_tokens) { return tile_tokens == kNarrowTile ? 3 : 2; }
+
+// For a warp's weights. A second one must not cost a resident block.
+constexpr int n_buffers(int tile_tokens, int pitch) {
+    return tile_tokens == kNarrowTile && pitch <= 208 ? 2 : 1;
+}
 
 // How blocks share out a projection. Where rows and tokens would not fill the GPU they also split
 // the chunks into parts, which add_parts() sums.
@@ -111,10 +97,8 @@ void combine(const Mixture& m, const Dispatch& d, void* stream);
 struct Job {
     enum { kProject, kExpertsUp, kExpertsDown } role;
     int tile_tokens;
-    int n_passes;   // a block's, each over new rows
-    int pitch;      // of staged rows
-    int n_buffers;  // for them
-    int ahead, fence;
+    int n_passes;  // a block's, each over new rows
+    int row_room;  // in shared memory, for the buffers of one row
     const Codebooks* books;
     Matrix matrices[4];
     Projection projection;
@@ -124,8 +108,7 @@ struct Job {
 
     // Two half chunks of inputs, the weights, two words for each token, and the codebooks.
     constexpr int shared_bytes() const {
-        return tile_tokens * (2 * kChunk + 8) + n_buffers * kBlockRows * pitch +
-               codebook_bytes(books);
+        return tile_tokens * (2 * kChunk + 8) + kBlockRows * row_room + 16 + codebook_bytes(books);
     }
 };
 

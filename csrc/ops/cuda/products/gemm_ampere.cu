@@ -5,6 +5,8 @@ namespace qn::cuda::gemm {
 namespace {
 
 struct WarpCores {
+    static constexpr int kUnrolledHalves = 1;  // twice the code would gain little here
+
     __device__ __forceinline__ static void publish() {}
 
     template <int kTokens>

@@ -7,6 +7,8 @@ namespace qn::cuda::gemm {
 namespace {
 
 struct WarpgroupCores {
+    static constexpr int kUnrolledHalves = 2;
+
     __device__ __forceinline__ static void publish() { publish_to_tensor_cores(); }
 
     template <int kTokens, int kColumns = kTokens>
@@ -25,7 +27,8 @@ struct WarpgroupCores {
         wgmma_begin();
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
-            wgmma_across<kColumns>(sums, a[slice], tile + b.offset(0, 16 * slice));
+            wgmma_across<kColumns>(sums, a[slice],
+                                   tile >> 32 << 32 | (uint32_t(tile) + b.offset(0, 16 * slice)));
         }
         wgmma_commit();
         wgmma_wait<0>(sums);

@@ -11,7 +11,7 @@ inline constexpr int kWarpRows = 16, kWarps = kBlockRows / kWarpRows, kThreads =
 // A thread's part in its block's product.
 struct Task {
     int matrix, expert;
-    int rows[2];   // that this lane decodes
+    int row;       // this lane decodes it and the next
     int n_tokens;  // zero if the block has nothing to do
     int first_chunk, end_chunk;
     const uint16_t* inputs;
@@ -20,7 +20,7 @@ struct Task {
     int note;
 };
 
-// sums[i][2 r + j] belongs to rows[r] and to token 8 i + 2 (lane % 4) + j.
+// sums[i][2 r + j] belongs to row + r and to token 8 i + 2 (lane % 4) + j.
 template <int kTokens>
 using Sums = float[kTokens / 8][4];
 
@@ -46,7 +46,7 @@ __device__ __forceinline__ Task start(const Job& job) {
     const int first_token = int(blockIdx.y) * job.tile_tokens;
     return {matrix,
             0,
-            {row, row + 1},
+            row,
             min(job.tile_tokens, job.projection.input.n_tokens - first_token),
             first_chunk,
             min(first_chunk + s.part_chunks, n_chunks),
@@ -148,8 +148,8 @@ __device__ __forceinline__ int own_position() {
 __device__ __forceinline__ Task start(const Job& job) {
     Task task{};
     const int kind = find_tile(job, task), row = input_at(own_position());
-    task.matrix = 2 * kind + uniform_warp_index() / (kWarps / 2);
-    task.rows[0] = row, task.rows[1] = row + 1;
+    task.matrix = 2 * kind + warp_index() / (kWarps / 2);
+    task.row = row;
     task.end_chunk = job.matrices[0].n_chunks();
     task.inputs = job.dispatch.inputs;
     task.input = int64_t(task.note / job.mixture.n_slots()) * task.end_chunk * kChunk;
@@ -199,7 +199,7 @@ __device__ __forceinline__ int upper_row(const Job& job, int pass) {
 __device__ __forceinline__ Task start(const Job& job) {
     Task task{};
     task.matrix = find_tile(job, task);
-    task.rows[0] = upper_row(job, 0), task.rows[1] = task.rows[0] + 1;
+    task.row = upper_row(job, 0);
     task.end_chunk = job.matrices[task.matrix].n_chunks();
     task.inputs = job.dispatch.hidden;
     task.input = int64_t(task.note) * job.dispatch.hidden_stride;

@@ -1,136 +1,282 @@
-// The heart of the vector form: a warp multiplies some chunks of some rows by a few tokens.
+// The heart of the vector form: a block multiplies some tiles of rows by a few tokens.
 //
-// Warps split a row's chunks, not the rows. So each loads and converts only its own inputs, no
-// barrier stands between the previous kernel's end and the products, and the norm's factor, which
-// needs the whole token, is applied to the sums.
+// What counts is the time from the previous kernel's end to this one's. So the rows are in shared
+// memory by then, and warps split their chunks: each loads and converts only its own inputs, no
+// barrier stands before the products, and the norm's factor, which needs the whole token, is
+// applied to the sums.
 #pragma once
 
-#include <algorithm>
-
-#include "ops/cuda/launch.h"
+#include "ops/cuda/hopper.cuh"
+#include "ops/cuda/products/formats.cuh"
 #include "ops/cuda/products/gemv.h"
 #include "ops/cuda/products/gemv_input.cuh"
-#include "ops/cuda/products/staging.cuh"
 
 namespace qn::cuda::gemv {
 
-inline constexpr int kTileRows = 16, kFloatTileRows = 4;
+inline constexpr int kNoType = -1;  // of an empty tile
 
-// A block's shared memory: for each warp its scratch, sums and weights; then what the block shares.
-struct Layout {
-    static constexpr int kScratchBytes = sizeof(Digits::Scratch);
+// What the products need to know of a tile.
+struct alignas(16) Staged {
+    int type;
+    int offset, pitch;  // of its rows in shared memory
+    int n_rows;
+    const uint8_t* rows;
+    int row_bytes, segment_bytes;
+};
 
-    Layout() = default;
+// Up to kTileRows consecutive rows of one matrix. It lives in shared memory.
+struct Tile : Staged {
+    int n_in;
+    int output;  // for the kernel's own use
+    Barrier arrival;
+};
+static_assert(sizeof(Tile) == kTileBytes);
 
-    // A warp has `depth` (1 or 2) buffers for a chunk of its rows, and for each token a sum for
-    // each row and then the sum of squares.
-    Layout(int n_warps, int depth, int buffer_bytes, int n_rows, int n_tokens)
-        : n_warps(n_warps),
-          depth(depth),
-          token_sums(n_rows + 1),
-          buffer_bytes(buffer_bytes),
-          weights_offset(kScratchBytes + round_up(4 * n_tokens * token_sums, 16)),
-          warp_bytes(weights_offset + depth * buffer_bytes) {}
+struct Input {
+    const float* x;
+    int64_t stride;
+    int n_tokens;
+    const float* norm;
+    float factor = 1;  // of the products
+};
 
-    // The decoders read up to a word past a chunk, which the slots absorb.
-    size_t bytes(const Codebooks* books) const {
-        return n_warps * warp_bytes + sizeof(int2[kWarp]) + codebook_bytes(books);
+class Block {
+public:
+    __device__ __forceinline__ explicit Block(const Layout& layout)
+        : layout_(layout), warp_(uniform(warp_index())) {
+        team_ = warp_ * layout.team_reciprocal >> 8;
+        member_ = warp_ - team_ * layout.team_warps;
     }
 
-    __device__ __forceinline__ uint8_t* base(int warp) const {
-        return dynamic_shared<uint8_t>() + warp * warp_bytes;
+    __device__ __forceinline__ int warp() const { return warp_; }
+    __device__ __forceinline__ int team() const { return team_; }
+    __device__ __forceinline__ static Tile& tile(int i) { return dynamic_shared<Tile>()[i]; }
+
+    // One thread for each tile calls this, and a barrier must follow. A tile may be empty.
+    __device__ __forceinline__ void describe(int i, const Matrix& m, int pitch, int offset,
+                                             int expert, int first_row, int most_rows,
+                                             int output) const {
+        Tile& t = tile(i);
+        t.type = min(most_rows, m.n_out - first_row) > 0 ? m.type : kNoType;
+        t.offset = layout_.weights + offset, t.pitch = pitch;
+        t.n_rows = max(min(most_rows, m.n_out - first_row), 0);
+        t.rows = m.row(expert, first_row), t.row_bytes = m.row_bytes, t.n_in = m.n_in;
+        t.segment_bytes = layout_.team_warps * m.chunk_bytes, t.output = output;
+        if constexpr (kHasCopyEngine) {
+            if (layout_.bulk) t.arrival.init(max(t.n_rows, 1)), publish_to_copy_engine();
+        }
     }
 
-    // Room for a Choice in each lane.
-    __device__ __forceinline__ uint8_t* slots() const { return base(n_warps); }
-
-    __device__ __forceinline__ const Codebooks* stage(const Codebooks* books) const {
-        return stage_codebooks(books, slots() + sizeof(int2[kWarp]));
+    // Clears the sums and copies the codebooks. A barrier must follow.
+    __device__ __forceinline__ void prepare(const Codebooks* books) const {
+#pragma unroll 1
+        for (int i = layout_.sums + 16 * int(threadIdx.x); i < layout_.books;
+             i += 16 * blockDim.x) {
+            at<uint4>(shared(i)) = {};
+        }
+        if (books) copy_codebooks(books, shared(layout_.books));
     }
 
-    // A row's sum and the sum of squares over some warps, in a fixed order.
-    __device__ __forceinline__ float2 totals(int first_warp, int count, int token, int row) const {
-        const uint8_t* sums = base(first_warp) + kScratchBytes + 4 * token * token_sums;
+    // Weights don't depend on the previous kernel, so this starts to load them and only then calls
+    // wait(), which must call wait_for_inputs(). It ends with a barrier.
+    template <class Wait>
+    __device__ __forceinline__ void multiply(const Input& in, Wait wait) const {
+        const int n_in = tile(team_).n_in;
+#pragma unroll 1
+        for (int segment = 0; segment < layout_.n_segments; ++segment) {
+            const int chunk = segment * layout_.team_warps + member_, first = chunk * kChunk;
+            fetch(segment);
+            const auto load_norm = [&] {
+                return Values::load(in.norm + first, in.norm ? n_in - first : 0);
+            };
+            Values norm = load_norm();
+            const float* x = in.x + first;
+            if (segment == 0) wait();
+            if (!is_bulk()) cp_async_wait(), __syncthreads();
+#pragma unroll 1
+            for (int token = 0; first < n_in; x += in.stride) {
+                multiply_token(token, segment, n_in - first, Values::load(x, n_in - first), in,
+                               norm);
+                if (++token == in.n_tokens) break;
+                norm = load_norm();  // as registers are too few to keep it
+            }
+            __syncthreads();
+        }
+    }
+
+    // The sums that a warp has for the rows of its k-th tile.
+    __device__ __forceinline__ float* sums(int token, int k, int warp) const {
+        const int group = token * (layout_.team_tiles + 1) + k;
+        return &at<float>(shared(layout_.sums)) + (group * layout_.n_warps() + warp) * kTileRows;
+    }
+
+    // Room for a float for each token and row of a tile.
+    __device__ __forceinline__ float* residual(int token, int i, int row) const {
+        return &at<float>(shared(layout_.residuals)) + (token * layout_.n_tiles() + i) * kTileRows +
+               row;
+    }
+
+    // A row's product and the token's sum of squares, over a team's warps in a fixed order.
+    __device__ __forceinline__ float2 totals(int token, int k, int team, int row) const {
+        const float* products = sums(token, k, team * layout_.team_warps) + row;
+        const float* squares = sums(token, layout_.team_tiles, 0);
         float2 total = {};
-        for (int first = 0; first < count; first += 8) {
 #pragma unroll
-            for (int i = first; i < first + 8; ++i) {
-                const float* mine = &at<float>(sums + i * warp_bytes);
-                total.x += i < count ? mine[row] : 0;
-                total.y += i < count ? mine[token_sums - 1] : 0;
+        for (int i = 0; i < kMaxTeamWarps; ++i) {
+            if (i % 4 == 0 && i >= layout_.team_warps) break;
+            if (i < layout_.team_warps) {
+                total.x += products[i * kTileRows], total.y += squares[i * kTileRows];
             }
         }
         return total;
     }
 
-    int n_warps, depth, token_sums, buffer_bytes, weights_offset, warp_bytes;
-};
+private:
+    __device__ __forceinline__ static uint8_t* shared(int offset) {
+        return dynamic_shared<uint8_t>() + offset;
+    }
 
-// One warp's work: chunks first_chunk, first_chunk + chunk_step and so on.
-struct Task {
-    const Matrix& matrix;
-    int expert, first_row, n_rows;
-    int first_chunk, chunk_step;
-    const float* x;
-    int64_t x_stride;
-    int n_tokens;
-    const float* norm;
-};
+    __device__ __forceinline__ bool is_bulk() const { return kHasCopyEngine && layout_.bulk; }
 
-// sums[r] += row r . x. `mine` is this lane's staged row of the first eight.
-template <class F>
-__device__ __forceinline__ void add_quantized(const uint8_t* mine, int n_rows, int quarter,
-                                              const Digits& x, const Codebooks* books,
-                                              float* sums) {
-    constexpr int kWords = F::kScaled / 4;
-    const int lane = lane_index();
-    const bool odd = lane % 2;
+    // Starts to copy the 16-byte units that hold one segment of this team's rows.
+    __device__ __forceinline__ void fetch(int segment) const {
+        const int lane = lane_index();
 #pragma unroll 1
-    for (int first = 0; first < n_rows; first += kTileRows, mine += kTileRows * F::kPitch) {
-        const uint8_t* lower = first + 8 < n_rows ? mine + 8 * F::kPitch : mine;
-        float dots[2] = {};
+        for (int i = team_; i < layout_.n_tiles(); i += layout_.n_teams) {
+            Tile& t = tile(i);
+            const int start = segment * t.segment_bytes;
+            const int bytes = min(t.segment_bytes, t.row_bytes - start);
+            if (bytes <= 0) continue;
+            // The copy engine takes a row from a lane; otherwise the whole warp copies it.
+            const int step = layout_.team_warps;
+#pragma unroll 1
+            for (int row = member_ + (is_bulk() ? lane * step : 0); row < t.n_rows; row += step) {
+                const uint8_t* from = t.rows + (row * t.row_bytes + start);
+                const int skew = int(uintptr_t(from) % 16), span = (skew + bytes + 15) & -16;
+                uint8_t* to = shared(t.offset + row * t.pitch);
+                if constexpr (kHasCopyEngine) {
+                    if (layout_.bulk) {
+                        t.arrival.arrive_expecting(span);
+                        copy_bytes(to, from - skew, span, t.arrival);
+                        break;
+                    }
+                }
+#pragma unroll 1
+                for (int j = 16 * lane; j < span; j += 16 * kWarp)
+                    cp_async(to + j, from - skew + j);
+            }
+        }
+        if (!is_bulk()) cp_async_commit();
+        __syncwarp();
+    }
+
+    // `size` inputs remain from this warp's chunk on.
+    __device__ __forceinline__ void multiply_token(int token, int segment, int size, Values x,
+                                                   const Input& in, const Values& norm) const {
+        const bool normed = in.norm != nullptr;
+        uint8_t* const scratch = shared(layout_.scratch + warp_ * layout_.scratch_bytes);
+        float squares = 0, unit = 0;
+        if (normed) {
+#pragma unroll
+            for (int i = 0; i < 8; ++i) squares += x.v[i] * x.v[i], x.v[i] *= norm.v[i];
+            squares = warp_sum(squares);
+            if (lane_index() == 0) *sums(token, layout_.team_tiles, warp_) += squares;
+        }
+        __syncwarp();
+        if (layout_.has_quantized) unit = at<Digits>(scratch).convert(x);
+        float* const floats = &at<float>(scratch + sizeof(Digits));
+        if (layout_.has_floats) x.store(floats);
+        __syncwarp();
+
+        float* out = sums(token, 0, warp_);
+        const int n_tiles = layout_.n_tiles();
+#pragma unroll 1
+        for (int i = team_, type = tile(i).type; type != kNoType;) {
+            with_format(ggml_type(type), [&](auto format) {
+                using F = decltype(format);
+                const int lane = opaque(lane_index()) & (kWarp - 1);
+                const auto operand = [&] {
+                    if constexpr (F::kQuantized) {
+                        return Operand<F>(at<Digits>(scratch), lane);
+                    } else {
+                        return at<Floats>(floats + 8 * lane);
+                    }
+                }();
+#pragma unroll 1
+                do {
+                    Tile& t = tile(i);
+                    const Staged rows = t;
+                    i += layout_.n_teams;
+                    type = i < n_tiles ? tile(i).type : kNoType;
+                    if constexpr (kHasCopyEngine) {
+                        if (layout_.bulk) t.arrival.wait(segment);
+                    }
+                    add_tile<F>(rows, segment, size, lane, operand,
+                                F::kQuantized ? in.factor * unit : in.factor, out);
+                    out += layout_.n_warps() * kTileRows;
+                } while (type == F::kType);
+            });
+        }
+    }
+
+    struct alignas(16) Floats {
+        float v[8];
+    };
+
+    template <class, class F>
+    __device__ __forceinline__ void add_tile(const Staged& t, int segment, int size, int lane,
+                                             const Operand<F>& x, float unit, float* out) const {
+        const Codebooks* books = &at<Codebooks>(shared(layout_.books));
+        const int quarter = own_quarter<F>(lane, size), start = int(uintptr_t(t.rows));
+        const auto staged = [&](int row) {
+            row = min(row, t.n_rows - 1);
+            const int skew =
+                (start + row * t.row_bytes + segment * t.segment_bytes) & (16 - F::kAlignment);
+            return shared(t.offset + row * t.pitch + member_ * F::kChunkBytes + skew);
+        };
+        const uint8_t *upper = staged(lane / 4), *lower = staged(lane / 4 + 8);
+        const auto decode = [&](const uint8_t* chunk, int half) {
+            if constexpr (F::kHasAcross) {
+                return F::decode_across(chunk, quarter, half);
+            } else {
+                return F::decode(chunk, quarter, half, books);
+            }
+        };
+        const bool odd = lane % 2;
+        float* const mine = out + lane / 4 + 8 * odd;
+        const float before = *mine;
+        float2 dot = {};
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const Group w[2] = {F::decode(mine, quarter, half, books),
-                                F::decode(lower, quarter, half, books)};
+            const Group a = decode(upper, half), b = decode(lower, half);
+            const float gain = half ? 1.f / F::kSecondGain : 1.f;
 #pragma unroll
-            for (int part = 0; part < 8 / kWords; ++part) {
-                int d[4] = {};
-#pragma unroll
-                for (int i = part * kWords; i < (part + 1) * kWords; i += 2) {
-                    mma_u8_s8(d, {w[0].q[i], w[1].q[i], w[0].q[i + 1], w[1].q[i + 1]},
-                              x.words[8 * half + i], x.words[8 * half + i + 1]);
-                }
-                const int sum = x.sums[2 * half + part] + (kWords == 8 ? x.sums[2 * half + 1] : 0);
-#pragma unroll
-                for (int r = 0; r < 2; ++r) {
-                    const int dot = 256 * d[2 * r] + d[2 * r + 1] - F::kZero * sum;
-                    dots[r] += w[r].scale[part] * float(dot);
-                    if constexpr (F::kHasMin) dots[r] -= w[r].min[part] * float(sum);
+            for (int i = 0; i < x.kParts / 2; ++i) {
+                const int part = half * x.kParts / 2 + i;
+                const int2 d = x.dots(part, a.q, b.q, -F::kZero * x.sums[part]);
+                dot.x += gain * a.scale[i] * float(d.x), dot.y += gain * b.scale[i] * float(d.y);
+                if constexpr (F::kHasMin) {
+                    dot.x -= a.min[i] * float(x.sums[part]),
+                        dot.y -= b.min[i] * float(x.sums[part]);
                 }
             }
         }
         // Even lanes collect the upper row and odd lanes the lower.
-        float dot =
-            __shfl_xor_sync(kAllLanes, odd ? dots[0] : dots[1], 1) + (odd ? dots[1] : dots[0]);
-        dot += __shfl_xor_sync(kAllLanes, dot, 2);
-        const int row = first + lane / 4 + 8 * odd;
-        if (lane % 4 < 2 && row < n_rows) sums[row] += dot * x.unit;
+        float sum = __shfl_xor_sync(kAllLanes, odd ? dot.x : dot.y, 1) + (odd ? dot.y : dot.x);
+        sum += __shfl_xor_sync(kAllLanes, sum, 2);
+        if (lane % 4 < 2) *mine = before + unit * sum;
     }
-}
 
-// The same for floats. `mine` is this lane's 8 weights of the first row.
-template <class F>
-__device__ __forceinline__ void add_floating(const uint8_t* mine, int n_rows, const Values& x,
-                                             float* sums) {
-    const int lane = lane_index();
-#pragma unroll 1
-    for (int first = 0; first < n_rows; first += kFloatTileRows) {
+    template <class F>
+    __device__ __forceinline__ void add_tile(const Staged& t, int, int size, int lane,
+                                             const Floats& x, float factor, float* out) const {
+        const int first = member_ * kChunk + (8 * lane < size ? 8 * lane : 0);
+        const uint8_t* mine = shared(t.offset + first * F::kBytes);
         float dots[kFloatTileRows] = {};
 #pragma unroll
         for (int r = 0; r < kFloatTileRows; ++r) {
             float w[8];
-            F::load(mine + (first + r) * F::kPitch, w);
+            F::load(mine + min(r, t.n_rows - 1) * t.pitch, w);
 #pragma unroll
             for (int i = 0; i < 8; ++i) dots[r] += w[i] * x.v[i];
         }
@@ -139,108 +285,13 @@ __device__ __forceinline__ void add_floating(const uint8_t* mine, int n_rows, co
             return (lane & bit ? b : a) + __shfl_xor_sync(kAllLanes, lane & bit ? a : b, bit);
         };
         const float even = fold(dots[0], dots[2], 16), odd = fold(dots[1], dots[3], 16);
-        const float dot = warp_sum<8>(fold(even, odd, 8));
-        if (lane % 8 == 0 && first + lane / 8 < n_rows) sums[first + lane / 8] += dot;
+        const float sum = warp_sum<8>(fold(even, odd, 8));
+        if (lane % 8 == 0) out[lane / 8] += factor * sum;
     }
-}
 
-// Weights don't depend on the previous kernel, so this starts to load them and only then calls
-// wait(), which must call wait_for_inputs(). It leaves the warp's sums in shared memory.
-template <class F, class Wait>
-__device__ __forceinline__ void multiply(const Task& task, const Layout& layout, int warp,
-                                         const Codebooks* books, Wait wait) {
-    const Matrix& matrix = task.matrix;
-    const int lane = lane_index(), n_in = matrix.n_in, n_chunks = matrix.n_chunks();
-    const int n_rows = min(task.n_rows, matrix.n_out - task.first_row);
-    uint8_t* const base = layout.base(warp);
-    float* const sums = &at<float>(base + Layout::kScratchBytes);
-    const uint8_t* const own_row = matrix.row(task.expert, task.first_row + lane / 4);
-
-    const auto fetch = [&](int chunk, int buffer) {
-        if (chunk < n_chunks) {
-            const uint8_t* from = own_row + chunk * F::kChunkBytes;
-            uint8_t* to = base + buffer + lane / 4 * F::kPitch;
-            // A partial chunk of floats would overrun by more than the slack behind a matrix.
-            const int span =
-                F::kQuantized ? F::kSpan : min(F::kSpan, matrix.row_bytes - chunk * F::kChunkBytes);
-#pragma unroll 1
-            for (int row = lane / 4; row < n_rows; row += 8) {
-                stage_chunk<F::kSpan>(to, from, span);
-                from += 8 * matrix.row_bytes, to += 8 * F::kPitch;
-            }
-        }
-        cp_async_commit();
-    };
-    int chunk = task.first_chunk, buffer = layout.weights_offset;
-#pragma unroll 1
-    for (int i = 0; i < layout.depth; ++i) {
-        fetch(chunk + i * task.chunk_step, buffer + i * layout.buffer_bytes);
-    }
-    const auto first_input = [&](int chunk) { return chunk * kChunk + 8 * lane; };
-    if (task.norm && first_input(chunk) < n_in) prefetch_l2(task.norm + first_input(chunk));
-#pragma unroll 1
-    for (int i = lane; i < task.n_tokens * layout.token_sums; i += kWarp) sums[i] = 0;
-    __syncwarp();
-    wait();
-
-    Values next = Values::load(task.x + first_input(chunk), first_input(chunk) < n_in);
-#pragma unroll 1
-    for (int token = 0; chunk < n_chunks;) {
-        const bool present = first_input(chunk) < n_in, last_token = token + 1 == task.n_tokens;
-        const int next_token = last_token ? 0 : token + 1;
-        const int next_chunk = last_token ? chunk + task.chunk_step : chunk;
-        const Values norm = Values::load(task.norm + first_input(chunk), task.norm && present);
-        Values x = next;
-        next = Values::load(task.x + next_token * task.x_stride + first_input(next_chunk),
-                            first_input(next_chunk) < n_in);
-        float squares = 0;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            squares += x.v[i] * x.v[i];
-            if (task.norm) x.v[i] *= norm.v[i];
-        }
-        squares = warp_sum(squares);
-        Digits digits;
-        if constexpr (F::kQuantized) digits.convert(x, at<Digits::Scratch>(base));
-        float* const token_sums = sums + token * layout.token_sums;
-        if (lane == 0) token_sums[layout.token_sums - 1] += squares;
-
-        layout.depth == 2 ? cp_async_wait<1>() : cp_async_wait<0>();
-        __syncwarp();
-        if constexpr (F::kQuantized) {
-            const int skew = staged_skew<F>(own_row + chunk * F::kChunkBytes);
-            add_quantized<F>(base + buffer + lane / 4 * F::kPitch + skew, n_rows,
-                             own_quarter(chunk, n_in), digits, books, token_sums);
-        } else {
-            add_floating<F>(base + buffer + (present ? 8 * lane * F::kBytes : 0), n_rows, x,
-                            token_sums);
-        }
-        if (next_chunk >= n_chunks) break;
-        if (last_token) {
-            __syncwarp();
-            fetch(chunk + layout.depth * task.chunk_step, buffer);
-            if (layout.depth == 2)
-                buffer ^= layout.weights_offset ^ (layout.weights_offset + layout.buffer_bytes);
-        }
-        token = next_token, chunk = next_chunk;
-    }
-}
-
-// The same for any format, and then a block-wide barrier.
-template <class Wait>
-__device__ __forceinline__ void run(const Task& task, const Layout& layout, int warp,
-                                    const Codebooks* books, Wait wait) {
-    with_format(task.matrix.type,
-                [&](auto format) { multiply<decltype(format)>(task, layout, warp, books, wait); });
-    __syncthreads();
-}
-
-// A buffer for a chunk of n_rows. Lanes read whole groups of rows, and discard those past the last.
-inline int buffer_bytes(const Matrix& m, int n_rows) {
-    return round_up(n_rows, m.quantized ? 8 : kFloatTileRows) * m.pitch;
-}
-
-// As few warps as take no more turns over `count` chunks than `most` would.
-inline int even_warps(int count, int most) { return ceil_div(count, ceil_div(count, most)); }
+    const Layout& layout_;
+    const int warp_;
+    int team_, member_;
+};
 
 }  // namespace qn::cuda::gemv

@@ -1,81 +1,78 @@
-// The experts' first phase for a few tokens. A block takes some rows of one slot: half of its warps
-// those of gate, and the other half those of up.
+// The experts' first phase for a few tokens. A block takes some rows of gate and up of one slot.
 #include "ops/cuda/products/choice.cuh"
 #include "ops/cuda/products/gemv.cuh"
 
 namespace qn::cuda::gemv {
 namespace {
 
-constexpr int kMaxWarps = 16;
+__global__ void __launch_bounds__(kWarp)
+    choose_kernel(const __grid_constant__ Mixture m, Choice* choices) {
+    start_next_grid();
+    wait_for_inputs();
+    const Choice choice = fill_slots(m, int(blockIdx.x));
+    if (lane_index() < m.n_slots()) choices[blockIdx.x * m.n_slots() + lane_index()] = choice;
+}
 
-__global__ void __launch_bounds__(kMaxWarps* kWarp, 2)
-    experts_up_kernel(const __grid_constant__ Mixture m, const __grid_constant__ Layout layout,
-                      int n_rows, float* hidden) {
+__global__ void __launch_bounds__(kMaxTeamWarps* kWarp, 2)
+    experts_up_kernel(const __grid_constant__ Mixture m, const __grid_constant__ ExpertPlan plan,
+                      const __grid_constant__ Handover h) {
     const ProductInput& in = m.input;
+    const Layout& layout = plan.layout;
+    const Block block(layout);
     const int slot = int(blockIdx.y), token = int(blockIdx.z), kind = slot == m.n_used;
-    const int first_row = int(blockIdx.x) * n_rows, warp = uniform_warp_index();
-    // A block that ends has let the second phase start, which must not be before this wait.
-    if (first_row >= m.gate[kind].n_out) return wait_for_inputs();
+    const int first_row = int(blockIdx.x) * (layout.n_tiles() / 2) * plan.tile_rows;
 
-    const Codebooks* books = layout.stage(in.books);
-    int expert = 0;
-    if (kind == Mixture::kRouted) {
-        wait_for_inputs();
-        // A slot ranks only as far as it needs, so the first ones keep memory busy meanwhile.
-        if (warp == 0) {
-            const Choice choice = rank_experts(m, token, slot + 1);
-            if (lane_index() == slot) at<int>(layout.slots()) = choice.expert;
+    // Tiles of gate and of up alternate. All but their expert is known before the wait.
+    block.prepare(in.books);
+    if (block.warp() == 0) {
+        const int i = lane_index(), row = first_row + i / 2 * plan.tile_rows;
+        const Matrix& matrix = i % 2 ? m.up[kind] : m.gate[kind];
+        if (i < layout.n_tiles()) {
+            block.describe(i, matrix, plan.pitches[i % 2][kind], i * plan.tile_bytes, 0, row,
+                           plan.tile_rows, slot * m.gate[Mixture::kRouted].n_out + row);
         }
-        __syncthreads();
-        expert = at<int>(layout.slots());
+        if (kind == Mixture::kRouted) {
+            const int64_t stride = matrix.expert_bytes;
+            wait_for_inputs();
+            // A slot ranks only as far as it needs, so the first ones keep memory busy meanwhile.
+            const int expert =
+                h.choices ? h.choices[token * m.n_slots() + slot].expert
+                          : __shfl_sync(kAllLanes, rank_experts(m, token, slot + 1).expert, slot);
+            if (i < layout.n_tiles()) block.tile(i).rows += expert * stride;
+        }
     }
+    __syncthreads();
 
-    const int half = layout.n_warps / 2, side = warp >= half;
-    const Task task{side ? m.up[kind] : m.gate[kind],
-                    expert,
-                    first_row,
-                    n_rows,
-                    warp - side * half,
-                    half,
-                    in.x[token],
-                    0,
-                    1,
-                    in.norm};
-    run(task, layout, warp, books, [] {
+    block.multiply({in.x[token], 0, 1, in.norm}, [] {
         wait_for_inputs();
-        start_next_grid();  // only now: the second phase reads the logits before its own wait
+        start_next_grid();  // only now: the second phase reads the choice before its own wait
     });
 
-    const int row = int(threadIdx.x);
-    if (row >= n_rows || first_row + row >= m.gate[kind].n_out) return;
-    const float2 gate = layout.totals(0, half, 0, row), up = layout.totals(half, half, 0, row);
-    const float factor = rms_factor(gate.y, m.gate[0].n_in, in.eps);
-    hidden[token * hidden_width(m) + slot * m.gate[Mixture::kRouted].n_out + first_row + row] =
-        silu(factor * gate.x) * factor * up.x;
+    const int row = int(threadIdx.x % kTileRows);
+#pragma unroll 1
+    for (int k = int(threadIdx.x / kTileRows); 2 * k < layout.n_tiles();
+         k += 2 * layout.n_warps()) {
+        const Tile& tile = block.tile(2 * k);
+        if (row >= tile.n_rows) continue;
+        const bool two = layout.n_teams == 2;
+        const float2 gate = block.totals(0, two ? k : 2 * k, 0, row),
+                     up = block.totals(0, two ? k : 2 * k + 1, two, row);
+        const float factor = rms_factor(gate.y, tile.n_in, in.eps);
+        h.hidden[token * h.stride + tile.output + row] = silu(factor * gate.x) * factor * up.x;
+    }
 }
 
 }  // namespace
 
-void experts_up(const Mixture& m, float* hidden, void* stream) {
-    const int n_chunks = m.gate[0].n_chunks();
-    int n_rows = m.gate[0].quantized ? knob("U_ROWS", 2 * kTileRows) : kFloatTileRows,
-        half = knob("U_WARPS", kMaxWarps) / 2;
-    const auto plan = [&] {
-        int bytes = 0;
-        for (const Matrix& w : {m.gate[0], m.up[0], m.gate[1], m.up[1]}) {
-            bytes = std::max(bytes, buffer_bytes(w, n_rows));
-        }
-        return Layout(2 * even_warps(n_chunks, half), n_chunks > half ? 2 : 1, bytes, n_rows, 1);
-    };
-    const size_t budget = std::min<size_t>(current_gpu().shared_bytes, knob("U_KB", 130) * 1024);
-    while (plan().bytes(m.input.books) > budget) {
-        n_rows > kTileRows ? n_rows -= kTileRows : half > 1 ? half /= 2 : n_rows /= 2;
-    }
-    const Layout layout = plan();
+void experts_up(const Mixture& m, const Handover& h, void* stream) {
+    const unsigned n_tokens = m.input.n_tokens;
+    if (h.choices) launch(choose_kernel, {n_tokens, kWarp}, stream, m, h.choices);
+    const ExpertPlan plan = ExpertPlan::up(m);
     const int width = std::max(m.gate[0].n_out, m.gate[1].n_out);
-    const dim3 blocks(ceil_div(width, n_rows), m.n_slots(), m.input.n_tokens);
-    launch(experts_up_kernel, {blocks, layout.n_warps * kWarp, layout.bytes(m.input.books)}, stream,
-           m, layout, n_rows, hidden);
+    const dim3 blocks(ceil_div(width, plan.layout.n_tiles() / 2 * plan.tile_rows), m.n_slots(),
+                      n_tokens);
+    launch(experts_up_kernel, {blocks, plan.layout.n_warps() * kWarp, plan.shared_bytes}, stream, m,
+           plan, h);
 }
 
 }  // namespace qn::cuda::gemv

@@ -1,83 +1,105 @@
-// The vector form's input, as one warp holds it.
+// The vector form's input: one chunk of one token, which a warp loads, converts and keeps to
+// itself.
 #pragma once
 
 #include "ops/cuda/common.cuh"
+#include "ops/cuda/products/matrix.h"
 
 namespace qn::cuda::gemv {
 
-// A chunk of a vector, 8 consecutive values in each lane; zeros past its end.
+// A lane's share of a chunk of floats: four from each half, so that loads are whole cache lines.
 struct Values {
     float v[8];
 
-    __device__ __forceinline__ static Values load(const float* mine, bool present) {
+    // `size` floats remain from `chunk` on; zeros follow them.
+    __device__ __forceinline__ static Values load(const float* chunk, int size) {
+        const int first = 4 * lane_index();
         float4 a = {}, b = {};
-        if (present) {
-            a = at<float4>(mine);
-            b = at<float4>(mine + 4);
-        }
+        if (first < size) a = at<float4>(chunk + first);
+        if (first + kChunk / 2 < size) b = at<float4>(chunk + first + kChunk / 2);
         return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    }
+
+    __device__ __forceinline__ void store(float* chunk) const {
+        at<float4>(chunk + 4 * lane_index()) = make_float4(v[0], v[1], v[2], v[3]);
+        at<float4>(chunk + 4 * lane_index() + kChunk / 2) = make_float4(v[4], v[5], v[6], v[7]);
     }
 };
 
-// A chunk as 16-bit integers, in the form of an 8-bit tensor core's right operand.
-//
-// The four lanes that share a row of weights hold different groups, with different scales, and must
-// not be summed. So the operand is block diagonal: columns 2t and 2t + 1, whose results go to lane
-// t, hold the high and the low bytes of quarter t and are zero elsewhere. One instruction then does
-// the work of eight dp4a.
-struct Digits {
-    struct Scratch {
-        uint2 bytes[2][kWarp];
-        int sums[kWarp];
-    };
+// A chunk as 16-bit integers, split into their high and low bytes, both signed.
+struct alignas(16) Digits {
+    uint32_t planes[2][kChunk / 4];
 
-    uint32_t words[16];
-    int sums[4];  // of each 16 values in this lane's quarter
-    float unit;
-
-    __device__ __forceinline__ void convert(const Values& x, Scratch& scratch) {
+    // Returns the value of one unit.
+    __device__ __forceinline__ float convert(const Values& x) {
         constexpr float kRange = 32000;
         // Adding this leaves the rounded value, plus 128, in a float's low bits.
         constexpr float kRounder = 0x1.8p23f + 128;
-        const int lane = lane_index();
-
         // Compared as integers, so that a NaN wins and reaches the result.
         uint32_t largest = __float_as_uint(1e-30f);
 #pragma unroll
         for (float v : x.v) largest = max(largest, __float_as_uint(v) & 0x7fffffff);
         const float top = __uint_as_float(__reduce_max_sync(kAllLanes, largest));
         const float factor = kRange * fast_reciprocal(top);
-        unit = top * (1 / kRange);
-
-        uint32_t pairs[4], sum = 0;
+        const auto pair = [&](int i) {
+            return __byte_perm(__float_as_uint(fmaf(x.v[i], factor, kRounder)),
+                               __float_as_uint(fmaf(x.v[i + 1], factor, kRounder)), 0x5140);
+        };
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const uint32_t a = __float_as_uint(fmaf(x.v[2 * i], factor, kRounder));
-            const uint32_t b = __float_as_uint(fmaf(x.v[2 * i + 1], factor, kRounder));
-            pairs[i] = __byte_perm(a, b, 0x5140) ^ 0x8080;
-            sum += a + b;
+        for (int half = 0; half < 2; ++half) {
+            const uint32_t a = pair(4 * half), b = pair(4 * half + 2);
+            planes[0][half * kWarp + lane_index()] = __byte_perm(a, b, 0x7632);
+            planes[1][half * kWarp + lane_index()] = __byte_perm(a, b, 0x5410) ^ 0x80808080;
         }
-        __syncwarp();
-#pragma unroll
-        for (int low = 0; low < 2; ++low) {
-            const uint32_t pick = low ? 0x5410 : 0x7632;
-            scratch.bytes[low][lane] = make_uint2(__byte_perm(pairs[0], pairs[1], pick),
-                                                  __byte_perm(pairs[2], pairs[3], pick));
-        }
-        scratch.sums[lane] = int(sum - 8 * __float_as_uint(kRounder));
-        __syncwarp();
-
-        const int column = lane / 4, first = lane % 4 * 8;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            uint4 w = {};
-            if (column / 2 == lane % 4) w = at<uint4>(&scratch.bytes[column % 2][first + 2 * i]);
-            words[4 * i] = w.x, words[4 * i + 1] = w.y;
-            words[4 * i + 2] = w.z, words[4 * i + 3] = w.w;
-            const int2 halves = at<int2>(&scratch.sums[first + 2 * i]);
-            sums[i] = halves.x + halves.y;
-        }
+        return top * (1 / kRange);
     }
+};
+
+// Digits as the right operand of 8-bit tensor cores, for weights of format F.
+//
+// The quarters of a chunk have different scales and must not be summed. So the operand is block
+// diagonal: columns 2t and 2t + 1, whose results go to lane t of every four, hold the high and the
+// low bytes of quarter t and are zero elsewhere. One instruction then does the work of eight dp4a.
+template <class F>
+class Operand {
+public:
+    static constexpr int kParts = kQuarter / F::kScaled;  // runs of weights with one scale
+
+    __device__ __forceinline__ Operand(const Digits& digits, int lane) {
+        const int quarter = lane / 8;
+        const uint32_t* mine = digits.planes[lane / 4 % 2] + quarter * (kQuarter / 4);
+#pragma unroll
+        for (int i = 0; i < 16; i += 4) {
+            if constexpr (F::kHasAcross) {
+                const uint32_t word = mine[i + lane % 4];
+#pragma unroll
+                for (int j = 0; j < 4; ++j) words_[i + j] = j == quarter ? word : 0;
+            } else {
+                const uint4 w = quarter == lane % 4 ? at<uint4>(mine + i) : uint4{};
+                words_[i] = w.x, words_[i + 1] = w.y, words_[i + 2] = w.z, words_[i + 3] = w.w;
+            }
+        }
+        constexpr uint32_t k1 = 0x01010101, kOnes[8] = {k1, k1, k1, k1, k1, k1, k1, k1};
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) sums[part] = dots(part, kOnes, kOnes, 0).x;
+    }
+
+    // `start` plus the products of a part with two rows' groups.
+    __device__ __forceinline__ int2 dots(int part, const uint32_t (&upper)[8],
+                                         const uint32_t (&lower)[8], int start) const {
+        int d[4] = {};
+#pragma unroll
+        for (int i = part * F::kScaled / 4; i < (part + 1) * F::kScaled / 4; i += 2) {
+            mma_u8_s8(d, {upper[i % 8], lower[i % 8], upper[i % 8 + 1], lower[i % 8 + 1]},
+                      words_[i], words_[i + 1]);
+        }
+        return make_int2(256 * d[0] + d[1] + start, 256 * d[2] + d[3] + start);
+    }
+
+    int sums[kParts];
+
+private:
+    uint32_t words_[16];
 };
 
 }  // namespace qn::cuda::gemv

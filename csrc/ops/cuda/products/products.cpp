@@ -33,17 +33,16 @@ void launch_projection(const Projection& p, void* workspace, void* stream) {
 }
 
 size_t mixture_workspace(const Mixture& m) {
-    return is_vector(m) ? sizeof(float) * m.input.n_tokens * gemv::hidden_width(m)
-                        : gemm::Dispatch(m, nullptr).bytes;
+    return is_vector(m) ? gemv::Handover(m, nullptr).bytes : gemm::Dispatch(m, nullptr).bytes;
 }
 
 void launch_experts_up(const Mixture& m, void* workspace, void* stream) {
-    if (is_vector(m)) return gemv::experts_up(m, static_cast<float*>(workspace), stream);
+    if (is_vector(m)) return gemv::experts_up(m, gemv::Handover(m, workspace), stream);
     gemm::experts_up(m, gemm::Dispatch(m, workspace), stream);
 }
 
 void launch_experts_down(const Mixture& m, void* workspace, void* stream) {
-    if (is_vector(m)) return gemv::experts_down(m, static_cast<float*>(workspace), stream);
+    if (is_vector(m)) return gemv::experts_down(m, gemv::Handover(m, workspace), stream);
     gemm::experts_down(m, gemm::Dispatch(m, workspace), stream);
 }
 

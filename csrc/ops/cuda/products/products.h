@@ -17,6 +17,25 @@ inline int knob(const char* name, int otherwise) {
     return value ? std::atoi(value) : otherwise;
 }
 
+// Hands out consecutive parts of a workspace. With a null one it only measures.
+class Carver {
+public:
+    explicit Carver(void* workspace) : base_(reinterpret_cast<uintptr_t>(workspace)) {}
+
+    template <class T>
+    T* take(size_t count) {
+        const uintptr_t address = base_ + used_;
+        used_ += round_up<size_t>(count * sizeof(T), 256);
+        return reinterpret_cast<T*>(address);
+    }
+
+    size_t used() const { return used_; }
+
+private:
+    uintptr_t base_;
+    size_t used_ = 0;
+};
+
 // One row of floats for each token. Rows that a product multiplies are 16-byte aligned.
 struct TokenRows {
     float* data = nullptr;
@@ -34,6 +53,16 @@ struct ProductInput {
     const Codebooks* books = nullptr;  // on the device; null unless a matrix has_codebook
 };
 
+// Weights that a later kernel will read, for an earlier one to bring into L2 while memory is idle.
+struct Lookahead {
+    static constexpr int kMaxRanges = 4;
+
+    struct Range {
+        const uint8_t* data;
+        uint32_t bytes;
+    } ranges[kMaxRanges];
+};
+
 // y[offsets[i] + r] = matrices[i][r] . input, plus residual[r] if there is one
 struct Projection {
     static constexpr int kMaxMatrices = 4;
@@ -43,6 +72,7 @@ struct Projection {
     Matrix matrices[kMaxMatrices];
     int offsets[kMaxMatrices] = {};
     TokenRows residual, y;
+    Lookahead ahead = {};
 };
 
 size_t projection_workspace(const Projection& p);
@@ -62,6 +92,12 @@ struct Mixture {
     constexpr bool has_shared() const { return gate[kShared].n_out > 0; }
     // A token's slots hold its chosen experts, best first, and then the shared one.
     constexpr int n_slots() const { return n_used + has_shared(); }
+};
+
+// An expert, and its logit or weight.
+struct Choice {
+    int expert;
+    float value;
 };
 
 // The two phases run back to back, on one workspace.

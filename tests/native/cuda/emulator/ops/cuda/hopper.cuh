@@ -65,6 +65,20 @@ private:
     uint8_t n_arrivals_, n_missing_, phase_;
 };
 
+inline constexpr bool kHasCopyEngine = true;
+inline void publish_to_copy_engine() {}
+
+inline void copy_bytes(void* shared, const void* global, int bytes, Barrier& barrier) {
+    for (int i = 0; i < bytes; i += 16) {
+        at<uint4>(static_cast<char*>(shared) + i) = at<uint4>(static_cast<const char*>(global) + i);
+    }
+    barrier.land(bytes);
+}
+
+inline void prefetch_bytes(const void* global, uint32_t bytes) {
+    if ((uintptr_t(global) | bytes) % 16) emulator::fail("misaligned prefetch");
+}
+
 struct TileMap {
     const void* data;
     int64_t n_rows, row_bytes;

@@ -105,7 +105,11 @@ void cp_async(void* shared, const void* global, bool valid = true) {
     emulator::start_copy(shared, valid ? global : nullptr, kBytes);
 }
 
-inline void cp_async_weights(void* shared, const void* global) { cp_async(shared, global); }
+inline void cp_async_if(void* shared, const void* global, bool wanted) {
+    if (wanted) cp_async(shared, global);
+}
+inline constexpr auto cp_async_weights = cp_async_if;
+
 inline void cp_async_commit() { emulator::commit_copies(); }
 
 template <int kPending = 0>
@@ -149,6 +153,7 @@ inline void mma_s8_k16(int (&d)[4], uint32_t a0, uint32_t a1, uint32_t b) {
     mma_s8(d, {a0, a1, 0, 0}, b, 0);
 }
 
+inline uint32_t blend(uint32_t mask, uint32_t a, uint32_t b) { return (a & mask) | (b & ~mask); }
 inline int opaque(int x) { return x; }
 
 inline uint32_t pack_f16(float low, float high) {

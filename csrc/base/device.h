@@ -25,6 +25,11 @@ struct Device {
     bool is_cpu() const { return kind == DeviceKind::cpu; }
     ggml_backend_buffer_type_t buffer_type() const { return ggml_backend_dev_buffer_type(handle); }
     uint64_t free_bytes() const;
+
+    // Whether several threads may copy to and from its buffers at once.
+    bool copies_in_parallel() const {
+        return is_cpu() || kind == DeviceKind::cuda || kind == DeviceKind::hip;
+    }
 };
 
 // This machine's devices, the CPU first.

@@ -47,9 +47,7 @@ size_t size_of(const Piece& piece) { return piece.n_rows * piece.recipe->tensor-
 void fill(const Device& device, const std::vector<const Recipe*>& recipes, int n_threads,
           const std::function<void(uint64_t)>& advance) {
     const std::vector<Piece> pieces = cut(recipes);
-    const bool thread_safe =
-        device.is_cpu() || device.kind == DeviceKind::cuda || device.kind == DeviceKind::hip;
-    const int n_workers = thread_safe ? std::min(n_threads, 12) : 1;
+    const int n_workers = device.copies_in_parallel() ? std::min(n_threads, 12) : 1;
     size_t largest = 0;
     for (const Piece& piece : pieces) largest = std::max(largest, size_of(piece));
     const Buffer staging(cpu_device(), staging_type(device), n_workers * largest, "loading");

@@ -191,22 +191,22 @@ std::vector<Memory::Span> Context::kv_spans(int slot, int first, int count, size
 }
 
 void Context::read_state(int slot, void* data, size_t size) const {
-    Memory::read(state_spans(slot, size), static_cast<char*>(data));
+    memory_.read(state_spans(slot, size), static_cast<char*>(data));
 }
 
 void Context::write_state(int slot, int length, const void* data, size_t size) {
     require(length >= 0 && length <= options_.n_ctx, "A state of ", length,
             " tokens does not fit the context of ", options_.n_ctx, '.');
-    Memory::write(state_spans(slot, size), static_cast<const char*>(data));
+    memory_.write(state_spans(slot, size), static_cast<const char*>(data));
     lengths_[slot] = length;
 }
 
 void Context::read_kv(int slot, int first, int count, void* data, size_t size) const {
-    Memory::read(kv_spans(slot, first, count, size), static_cast<char*>(data));
+    memory_.read(kv_spans(slot, first, count, size), static_cast<char*>(data));
 }
 
 void Context::write_kv(int slot, int first, int count, const void* data, size_t size) {
-    Memory::write(kv_spans(slot, first, count, size), static_cast<const char*>(data));
+    memory_.write(kv_spans(slot, first, count, size), static_cast<const char*>(data));
 }
 
 }  // namespace qn

@@ -11,7 +11,8 @@ struct DeltaState {
     Tensor recurrent;  // [key_dim, value_dim, n_value, seqs]: S transposed, as ggml keeps it
 };
 
-// F16 or Q8_0, each on its own, and contiguous. Rows past a sequence's length hold finite leftovers.
+// F16 or Q8_0, each on its own, and contiguous. Rows past a sequence's length hold finite
+// leftovers.
 struct KvCache {
     Tensor k, v;  // [dim n_kv, capacity, seqs]; capacity is a multiple of kKvBucket
 };

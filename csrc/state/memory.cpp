@@ -1,5 +1,7 @@
 #include "state/memory.h"
 
+#include "base/parallel.h"
+
 namespace qn {
 namespace {
 
@@ -24,7 +26,7 @@ Tensor view_span(ggml_context* ctx, const Memory::Span& span) {
 }  // namespace
 
 Memory::Memory(const Model& model, const qn_context_options& options)
-    : ctx_(make_context(2 * model.config().n_layer())) {
+    : n_copiers_(options.n_threads), ctx_(make_context(2 * model.config().n_layer())) {
     const Config& config = model.config();
     const DeltaHeads& heads = config.delta;
     const int kv_width = config.attention.dim * config.attention.n_kv;
@@ -52,6 +54,7 @@ Memory::Memory(const Model& model, const qn_context_options& options)
 
     // A buffer for each layer stays within every back end's limit on their size.
     for (const Device* device : model.devices()) {
+        if (!device->copies_in_parallel()) n_copiers_ = 1;
         std::vector<std::pair<LayerMemory*, size_t>> wanted;
         size_t total = 0;
         for (LayerMemory& layer : layers_) {
@@ -130,18 +133,27 @@ size_t Memory::size_of(const std::vector<Span>& spans) {
     return size;
 }
 
-void Memory::read(const std::vector<Span>& spans, char* data) {
-    for (const Span& span : spans) {
-        ggml_backend_tensor_get(span.tensor, data, span.offset, span.size);
-        data += span.size;
-    }
+// A checkpoint's fresh pages fault, and a GPU's driver passes them through a buffer of its own. One
+// thread spends longer on that than a GPU does on a hundred tokens.
+template <class Copy>
+void Memory::copy_each(const std::vector<Span>& spans, const Copy& copy) const {
+    constexpr size_t kBytesPerCopier = 8 << 20;
+    std::vector<size_t> offsets{0};
+    for (const Span& span : spans) offsets.push_back(offsets.back() + span.size);
+    const int n_copiers = int(std::min<size_t>(n_copiers_, offsets.back() / kBytesPerCopier));
+    parallel_for(spans.size(), n_copiers, [&](size_t i, int) { copy(spans[i], offsets[i]); });
+}
+
+void Memory::read(const std::vector<Span>& spans, char* data) const {
+    copy_each(spans, [&](const Span& span, size_t at) {
+        ggml_backend_tensor_get(span.tensor, data + at, span.offset, span.size);
+    });
 }
 
 void Memory::write(const std::vector<Span>& spans, const char* data) {
-    for (const Span& span : spans) {
-        ggml_backend_tensor_set(span.tensor, data, span.offset, span.size);
-        data += span.size;
-    }
+    copy_each(spans, [&](const Span& span, size_t at) {
+        ggml_backend_tensor_set(span.tensor, data + at, span.offset, span.size);
+    });
 }
 
 size_t Memory::bytes_on(const Device& device) const {

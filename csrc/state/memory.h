@@ -29,8 +29,8 @@ public:
     std::vector<Span> kv_spans(int slot, int first, int count) const;
 
     static size_t size_of(const std::vector<Span>& spans);
-    static void read(const std::vector<Span>& spans, char* data);
-    static void write(const std::vector<Span>& spans, const char* data);
+    void read(const std::vector<Span>& spans, char* data) const;
+    void write(const std::vector<Span>& spans, const char* data);
 
     size_t bytes_on(const Device& device) const;
 
@@ -43,6 +43,11 @@ private:
         Buffer buffer;
     };
 
+    // Calls copy(span, its offset among the spans) for each.
+    template <class Copy>
+    void copy_each(const std::vector<Span>& spans, const Copy& copy) const;
+
+    int n_copiers_;
     ggml_context_ptr ctx_;
     std::vector<LayerMemory> layers_;
 };

@@ -1,0 +1,64 @@
+"""Models that are too large for the GPU's free memory."""
+
+import contextlib
+import re
+
+import numpy as np
+import pytest
+
+import qwen3next_ggml as qn
+from qwen3next_ggml import _native
+
+from ..engines import logits_of, open_model
+from ..models import make_model, random_tokens
+
+# These take nearly all of the GPU's memory, so nothing may run beside them.
+pytestmark = pytest.mark.slow
+
+MB = 10**6
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    """Four layers with 201 MB of experts each, and little else."""
+    sizes = {"layers": 4, "width": 256, "experts": 128, "expert_width": 512}
+    return make_model(tmp_path_factory.mktemp("model") / "m.gguf", **sizes)
+
+
+def free_bytes(gpu):
+    return next(d.free_bytes for d in qn.devices() if d.name in (gpu, f"{gpu}:0"))
+
+
+@contextlib.contextmanager
+def leaving_free(gpu, n_bytes, ballast_path):
+    """Fills the rest of the GPU with another model's KV cache."""
+    with open_model(ballast_path, gpu) as model, contextlib.ExitStack() as contexts:
+        with model.session(256) as session:
+            token_bytes = session._context.kv_bytes_per_token
+        while (excess := free_bytes(gpu) - n_bytes) > 8 * MB:
+            options = _native.ContextOptions(min(excess, 2**31) // token_bytes, 1, 1)
+            contexts.enter_context(_native.Context(model._native, options))
+        yield
+
+
+def test_a_refused_load_names_the_bytes_and_leaks_nothing(path, model_path, gpu):
+    with leaving_free(gpu, 500 * MB, model_path):
+        before = free_bytes(gpu)
+        with pytest.raises(qn.DeviceError) as refusal:
+            open_model(path, gpu)
+        assert re.search(r"8\d\d\.\d MB needed, \d+\.\d MB free.*n_cpu_moe", str(refusal.value))
+        assert free_bytes(gpu) == before
+        with open_model(path, gpu, n_cpu_moe=4) as model:
+            assert np.isfinite(logits_of(model, random_tokens(3))).all()
+
+
+def test_fitting_keeps_as_few_experts_in_ram_as_it_must(path, model_path, gpu):
+    tokens = random_tokens(40)
+    with open_model(path, gpu, n_cpu_moe="auto") as model:
+        assert model.info.n_cpu_moe == 0
+        expected = logits_of(model, tokens)
+    # Fitting leaves 512 MB free, and room for one layer's experts to pass through.
+    with leaving_free(gpu, 1050 * MB, model_path), open_model(path, gpu, n_cpu_moe="auto") as model:
+        assert model.info.n_cpu_moe == 3
+        errors = np.abs(logits_of(model, tokens) - expected).max(axis=1)
+    assert np.median(errors) < 1e-2 * np.abs(expected).max()  # a near tie may flip an expert

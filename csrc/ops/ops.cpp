@@ -14,11 +14,12 @@ bool taken(const std::vector<Tensor>& results) { return !results.empty(); }
 double bytes_of(Tensor t) { return double(ggml_row_size(t->type, ggml_nelements(t))); }
 
 // Uploading a layer's experts takes the same time for any number of tokens, and the CPU's time
-// grows with them. They break even near one row an expert for each thread.
+// grows with them. They break even near two rows an expert for every three threads.
 bool is_worth_uploading(const ExpertWeights& w, int64_t n_tokens, int n_threads) {
     if (const char* least = std::getenv("QWEN3NEXT_UPLOAD_TOKENS"))
         return n_tokens >= std::atoll(least);
-    return n_tokens > 1 && n_tokens * w.n_used >= w.routed.up->ne[2] * std::max(4, n_threads);
+    return n_tokens > 1 &&
+           n_tokens * w.n_used >= w.routed.up->ne[2] * std::max(4, n_threads * 2 / 3);
 }
 
 }  // namespace

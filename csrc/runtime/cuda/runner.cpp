@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/log.h"
+#include "runtime/cuda/copy.h"
 #include "runtime/cuda/stamp.h"
 #include "runtime/cuda/uploader.h"
 #include "runtime/segments.h"
@@ -191,13 +192,13 @@ private:
         } else if (node.kind == Kind::upload) {
             if (!lane.uploader) lane.uploader.emplace(*builder_->phase_of(node).device, n_threads_);
             lane.uploader->send(node.weights, row<char>(out), stream);
-        } else if (const Tensor in = out->src[0]; ggml_is_contiguous(in)) {
-            check(cudaMemcpyAsync(out->data, in->data, ggml_nbytes(out), cudaMemcpyDefault, stream),
-                  "copy between devices");
         } else {
-            check(cudaMemcpy2DAsync(out->data, out->nb[1], in->data, in->nb[1], out->nb[1],
-                                    out->ne[1], cudaMemcpyDefault, stream),
-                  "copy between devices");
+            const Tensor in = out->src[0],
+                         in_ram = ggml_backend_buffer_is_host(in->buffer) ? in : out;
+            // ggml falls back to ordinary memory when it cannot lock any.
+            const bool pinned =
+                ggml_backend_buffer_get_type(in_ram->buffer) != ggml_backend_cpu_buffer_type();
+            copy_rows(in, out, pinned, stream);
         }
     }
 

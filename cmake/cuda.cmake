@@ -13,7 +13,7 @@ target_compile_options(qn_options INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-r
 # are compiled for that whatever CMAKE_CUDA_ARCHITECTURES says, and launched only on such a GPU.
 function(qn_hopper_sources target)
     if(NOT TARGET ${target}_hopper)
-        add_library(${target}_hopper OBJECT)
+        add_library(${target}_hopper OBJECT EXCLUDE_FROM_ALL)
         set_target_properties(${target}_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
         target_compile_options(${target}_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
         target_link_libraries(${target}_hopper PRIVATE qn_options qn_ggml)

@@ -217,6 +217,26 @@ const Check hard("delta hard inputs", [] {
     check(Problem{{1, 1, 128, 128, false}, 1, 600, 0}.shape_inputs(1, 0.02f, decays[0]), 5e-3);
 });
 
+const Check ranges("delta huge and tiny values", [] {
+    for (const int n_taps : {0, 4}) {
+        for (const float size : {1e-5f, 1e7f}) {
+            // The net's keys shrink below its eps too. The values grow along the way.
+            Problem p = ordinary({1, 2, 64, 64, false}, 2, 100, n_taps);
+            for (size_t t = 0; t < p.n_rows; ++t) {
+                const float growth = t % 100 < 50 ? 1e-2f : 1;
+                for (int i = 0; i < p.channels; ++i) {
+                    p.x[t * p.stride + i] *= i >= 2 * p.heads.key_width() ? size * growth
+                                             : n_taps                     ? size
+                                                                          : 1;
+                }
+            }
+            for (float& x : p.history) x *= size;
+            for (float& x : p.state) x *= 1e-3f * size;
+            check(p);
+        }
+    }
+});
+
 #ifndef QN_EMULATED
 const Check full_size("delta full size", [] {
     for (const int n_seqs : {1, 16}) check(ordinary(kModelHeads, n_seqs, 1, 4));

@@ -16,16 +16,20 @@ namespace qn::cuda {
 // A token for each lane, so that one warp solves a chunk's triangular system in float32 registers.
 inline constexpr int kChunk = 32;
 
+// The value columns that one warp scans.
+inline constexpr int kWarpColumns = 16;
+
 // An upper triangular matrix as its three 16 x 16 tiles, each in the order that ldmatrix reads.
 struct alignas(16) Triangle {
     __half tiles[3][2][16][8];  // [row / 16 + column / 16][column / 8 % 2][row % 16][column % 8]
 };
 
 // One chunk of one value head.
-struct ChunkMatrices {
+struct alignas(32) ChunkMatrices {
     Triangle t, p;             // transposed
     float from_start[kChunk];  // exp(G)
     float to_end[kChunk];      // D[last]
+    float value_unit;          // of the net's V
 };
 
 // What prepare leaves for scan. Sequences are padded to whole chunks.
@@ -34,6 +38,7 @@ struct Chunks {
     __half* qk;               // [seq][key head][chunk][q, k][kChunk][dim]
     ChunkMatrices* matrices;  // [seq][value head][chunk]
     __half* values;           // the net's V, which scan replaces by O: [token][value_width]
+    float* output_units;      // of that O: [seq][chunk][value_width / kWarpColumns]
 };
 
 void prepare_chunks(const DeltaArgs& args, const Chunks& chunks, void* stream);

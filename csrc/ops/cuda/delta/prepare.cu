@@ -2,6 +2,7 @@
 // key head, with the value heads that read it.
 #include "ops/cuda/delta/chunks.h"
 #include "ops/cuda/delta/net.cuh"
+#include "ops/cuda/delta/units.cuh"
 #include "ops/cuda/fragments.cuh"
 #include "ops/cuda/launch.h"
 
@@ -17,6 +18,7 @@ struct Shared {
     union {
         HalfTile<kChunk, kDim> qk[2];
         Square systems[kWarps];
+        float units[2][kWarps];
     };
     float products[2][kChunk][kChunk + 8];  // Q K^T and K K^T
 };
@@ -160,25 +162,38 @@ struct Job {
     int first_row = threadIdx.x / (kDim / 4) * kTokens;
     Strip<kDim> strip{seq, chunk * kChunk + first_row, int(threadIdx.x) % (kDim / 4) * 4};
 
-    __device__ void prepare_values() const {
+    __device__ ChunkMatrices& matrices(int head) const {
+        return chunks.matrices[(int64_t(seq) * args.heads.n_value + head) * chunks.count + chunk];
+    }
+
+    __device__ void prepare_values(Shared<kDim>& shared) const {
         const DeltaHeads& heads = args.heads;
         for (int member = 0; member < heads.group(); ++member) {
-            const int offset = heads.value_head(key_head, member) * kDim,
-                      channel = 2 * heads.key_width() + offset;
+            const int head = heads.value_head(key_head, member);
+            const int channel = 2 * heads.key_width() + head * kDim;
             float4 x[kTokens];
             strip.convolve(x, args, channel);
+            float largest = 0;
+#pragma unroll
+            for (const float4& v : x) {
+                largest = fmaxf(
+                    largest, fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
+            }
+            float* const units = shared.units[member % 2];
+            const float mine = warp_unit(largest);
+            if (lane_index() == 0) units[warp_index()] = mine;
+            __syncthreads();
+            const float unit = warp_max<kWarps>(units[lane_index() % kWarps]);
+            if (threadIdx.x == 0) matrices(head).value_unit = unit;
+            const int64_t token = int64_t(seq) * args.n_tokens + strip.first_token;
             __half* const v =
-                chunks.values +
-                (int64_t(seq) * args.n_tokens + strip.first_token) * heads.value_width() + offset +
-                strip.column;
+                chunks.values + token * heads.value_width() + head * kDim + strip.column;
 #pragma unroll
             for (int i = 0; i < kTokens; ++i) {
-                if (strip.first_token + i < args.n_tokens)
-                    store_f16(v + i * heads.value_width(), x[i]);
+                if (strip.first_token + i >= args.n_tokens) break;
+                store_f16(v + i * heads.value_width(), x[i] * per_unit(unit));
             }
-            if (chunk > 0) continue;
-            __syncthreads();
-            if (first_row == 0) update_conv_state(args, seq, channel + strip.column);
+            if (chunk == 0 && first_row == 0) update_conv_state(args, seq, channel + strip.column);
         }
     }
 
@@ -214,9 +229,8 @@ struct Job {
             update_conv_state(args, seq, part * heads.key_width() + key_head * kDim + strip.column);
         }
         for (int member = warp_index(); member < heads.group(); member += kWarps) {
-            const int64_t head = int64_t(seq) * heads.n_value + heads.value_head(key_head, member);
             if (member >= kWarps) gates = read_gates(member);
-            solve(chunks.matrices[head * chunks.count + chunk], shared, gates);
+            solve(matrices(heads.value_head(key_head, member)), shared, gates);
         }
     }
 
@@ -237,9 +251,10 @@ __global__ void __launch_bounds__(kThreads, 5)
     const Job<kDim> job{args, chunks, int(blockIdx.y), index % args.heads.n_key,
                         index / args.heads.n_key};
     wait_for_inputs();
+    Shared<kDim>& shared = *dynamic_shared<Shared<kDim>>();
     // Every other block of the net convolves the values, which nothing here has to wait for.
-    if (kNet && blockIdx.x % 2) return job.prepare_values();
-    job.template prepare_keys<kNet>(*dynamic_shared<Shared<kDim>>());
+    if (kNet && blockIdx.x % 2) return job.prepare_values(shared);
+    job.template prepare_keys<kNet>(shared);
 }
 
 }  // namespace

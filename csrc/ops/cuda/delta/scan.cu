@@ -5,6 +5,7 @@
 // result the next one's left operand: these warps never exchange anything. Further warps only
 // fetch.
 #include "ops/cuda/delta/chunks.h"
+#include "ops/cuda/delta/units.cuh"
 #include "ops/cuda/fragments.cuh"
 #include "ops/cuda/launch.h"
 
@@ -15,13 +16,15 @@ constexpr int kStages = 4;
 constexpr int kFetchThreads = 2 * kWarp;
 constexpr int kTokenTiles = kChunk / 8;
 
-template <int kDim>
 constexpr int kScanWarps = 2;
 
 // Value is float for the rule alone, and __half for the net.
+template <class Value>
+constexpr bool kIsNet = std::is_same_v<Value, __half>;
+
 template <int kDim, class Value>
 struct Stage {
-    static constexpr int kColumns = 16 * kScanWarps<kDim>;
+    static constexpr int kColumns = kWarpColumns * kScanWarps;
     HalfTile<kChunk, kDim> qk[2];
     ChunkMatrices matrices;
     Value v[kChunk][kColumns + 16 / sizeof(Value)];
@@ -95,40 +98,53 @@ __device__ __forceinline__ void recall(float (&sums)[kTokenTiles][4],
     }
 }
 
-__device__ __forceinline__ void scale_tokens(float (&x)[kTokenTiles][4], const float* factors) {
+__device__ __forceinline__ void scale_tokens(float (&x)[kTokenTiles][4], const float* factors,
+                                             float common = 1) {
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) {
-        const float2 f = at<float2>(factors + 8 * i + lane_index() % 4 * 2);
+        float2 f = at<float2>(factors + 8 * i + lane_index() % 4 * 2);
+        f.x *= common, f.y *= common;
         x[i][0] *= f.x, x[i][1] *= f.y, x[i][2] *= f.x, x[i][3] *= f.y;
     }
 }
 
 // Advances the state by one chunk. A lane's two rows of every result are the value columns `column`
-// and `column + 1`, so that it reads and writes them as a pair.
+// and `column + 1`, so that it reads and writes them as a pair. The state and o are
+// counted in `unit`, which follows the largest value so far.
 template <int kDim, class Value>
 __device__ __forceinline__ void advance(float (&state)[kDim / 8][4], float (&o)[kTokenTiles][4],
-                                        const Stage<kDim, Value>& stage, int column) {
+                                        float& unit, const Stage<kDim, Value>& stage, int column) {
     const ChunkMatrices& matrices = stage.matrices;
     uint32_t entry[kDim / 16][4], left[2][4];
     to_left_operands(entry, state);
 
+    float2 v[2 * kTokenTiles];
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kTokenTiles; ++i) {
+        v[i] = load_pair(&stage.v[i / 2 * 8 + lane_index() % 4 * 2 + i % 2][column]);
+        largest = fmaxf(largest, fmaxf(fabsf(v[i].x), fabsf(v[i].y)));
+    }
+    const float value_unit = kIsNet<Value> ? matrices.value_unit : 1.f, old_unit = unit;
+    unit = fmaxf(unit, kIsNet<Value> ? value_unit : warp_unit(largest));
+    const float from_values = value_unit * per_unit(unit), from_entry = old_unit * per_unit(unit);
+
     float error[kTokenTiles][4] = {}, u[kTokenTiles][4] = {};
     recall<kDim>(error, entry, stage.qk[1]);
     recall<kDim>(o, entry, stage.qk[0]);
-    scale_tokens(error, matrices.from_start);
+    scale_tokens(error, matrices.from_start, from_entry);
 #pragma unroll
     for (int i = 0; i < 2 * kTokenTiles; ++i) {
-        const float2 v = load_pair(&stage.v[i / 2 * 8 + lane_index() % 4 * 2 + i % 2][column]);
-        error[i / 2][i % 2] = v.x - error[i / 2][i % 2];
-        error[i / 2][i % 2 + 2] = v.y - error[i / 2][i % 2 + 2];
+        error[i / 2][i % 2] = v[i].x * from_values - error[i / 2][i % 2];
+        error[i / 2][i % 2 + 2] = v[i].y * from_values - error[i / 2][i % 2 + 2];
     }
     to_left_operands(left, error);
     multiply(u, left, matrices.t);
 
-    const float decay = matrices.from_start[kChunk - 1];
+    const float decay = matrices.from_start[kChunk - 1] * from_entry;
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) state[i / 4][i % 4] *= decay;
-    scale_tokens(o, matrices.from_start);
+    scale_tokens(o, matrices.from_start, from_entry);
     to_left_operands(left, u);
     multiply(o, left, matrices.p);
 
@@ -146,9 +162,8 @@ __device__ __forceinline__ void advance(float (&state)[kDim / 8][4], float (&o)[
 }
 
 template <int kDim, class Value>
-__global__ void __launch_bounds__(kScanWarps<kDim>* kWarp + kFetchThreads, 1)
-    scan(const DeltaArgs args, const Chunks chunks, Columns<const Value> v, Columns<Value> out,
-         float scale) {
+__global__ void __launch_bounds__(kScanWarps* kWarp + kFetchThreads, 1)
+    scan(const DeltaArgs args, const Chunks chunks, Columns<const Value> v, Columns<Value> out) {
     constexpr int kColumns = Stage<kDim, Value>::kColumns;
     auto* const stages = dynamic_shared<Stage<kDim, Value>>();
     const DeltaHeads& heads = args.heads;
@@ -158,7 +173,7 @@ __global__ void __launch_bounds__(kScanWarps<kDim>* kWarp + kFetchThreads, 1)
     out.data += seq * args.n_tokens * out.stride + first_column;
     start_next_grid();
 
-    if (warp_index() >= kScanWarps<kDim>) {
+    if (warp_index() >= kScanWarps) {
         constexpr int kQkSize = 2 * kChunk * kDim;
         const __half* qk =
             chunks.qk + (seq * heads.n_key + heads.key_head(head)) * chunks.count * kQkSize;
@@ -171,7 +186,7 @@ __global__ void __launch_bounds__(kScanWarps<kDim>* kWarp + kFetchThreads, 1)
                 __syncthreads();  // hands over the oldest stage, and takes back the one before it
             }
             if (chunk < chunks.count) {
-                fetch(stages[chunk % kStages], threadIdx.x - kScanWarps<kDim> * kWarp,
+                fetch(stages[chunk % kStages], threadIdx.x - kScanWarps * kWarp,
                       qk + int64_t(chunk) * kQkSize, matrices[chunk],
                       {v.data + chunk * kChunk * v.stride, v.stride},
                       args.n_tokens - chunk * kChunk);
@@ -181,22 +196,33 @@ __global__ void __launch_bounds__(kScanWarps<kDim>* kWarp + kFetchThreads, 1)
         return;
     }
 
-    const int column = 16 * warp_index() + lane_index() / 4 * 2, pair = lane_index() % 4 * 2;
+    const int column = kWarpColumns * warp_index() + lane_index() / 4 * 2,
+              pair = lane_index() % 4 * 2;
     float* const rows =
         args.state + (seq * heads.value_width() + first_column + column) * kDim + pair;
-    float state[kDim / 8][4];
+    float state[kDim / 8][4], largest = 0;
 #pragma unroll
     for (int i = 0; i < kDim / 4; ++i) {
         const float2 x = load_pair(rows + i % 2 * kDim + i / 2 * 8);
         state[i / 2][i % 2 * 2] = x.x, state[i / 2][i % 2 * 2 + 1] = x.y;
+        largest = fmaxf(largest, fmaxf(fabsf(x.x), fabsf(x.y)));
     }
+    float unit = warp_unit(largest);
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) state[i / 4][i % 4] *= per_unit(unit);
+    const int n_units = heads.value_width() / kWarpColumns;
+    float* const units =
+        chunks.output_units + seq * chunks.count * n_units + blockIdx.x * kScanWarps + warp_index();
+
     wait_for_inputs();
     Value* y = out.data + pair * out.stride + column;
     const int stride = int(out.stride);
     for (int chunk = 0; chunk < chunks.count; ++chunk, y += kChunk * stride) {
         __syncthreads();
         float o[kTokenTiles][4] = {};
-        advance(state, o, stages[chunk % kStages], column);
+        advance(state, o, unit, stages[chunk % kStages], column);
+        if (kIsNet<Value> && lane_index() == 0) units[chunk * n_units] = unit;
+        const float scale = kIsNet<Value> ? 1.f : args.scale * unit;
         const int n_left = args.n_tokens - chunk * kChunk - pair;
 #pragma unroll
         for (int i = 0; i < 2 * kTokenTiles; ++i) {
@@ -208,18 +234,18 @@ __global__ void __launch_bounds__(kScanWarps<kDim>* kWarp + kFetchThreads, 1)
     }
 #pragma unroll
     for (int i = 0; i < kDim / 4; ++i) {
-        store_pair(rows + i % 2 * kDim + i / 2 * 8, state[i / 2][i % 2 * 2],
-                   state[i / 2][i % 2 * 2 + 1]);
+        store_pair(rows + i % 2 * kDim + i / 2 * 8, unit * state[i / 2][i % 2 * 2],
+                   unit * state[i / 2][i % 2 * 2 + 1]);
     }
 }
 
 template <int kDim, class Value>
 void launch_scan(const DeltaArgs& args, const Chunks& chunks, Columns<const Value> v, Value* out,
-                 float scale, void* stream) {
+                 void* stream) {
     const int width = args.heads.value_width();
     const Grid grid{dim3(width / Stage<kDim, Value>::kColumns, args.n_seqs),
-                    kScanWarps<kDim> * kWarp + kFetchThreads, kStages * sizeof(Stage<kDim, Value>)};
-    launch(scan<kDim, Value>, grid, stream, args, chunks, v, Columns<Value>{out, width}, scale);
+                    kScanWarps * kWarp + kFetchThreads, kStages * sizeof(Stage<kDim, Value>)};
+    launch(scan<kDim, Value>, grid, stream, args, chunks, v, Columns<Value>{out, width});
 }
 
 }  // namespace
@@ -227,12 +253,10 @@ void launch_scan(const DeltaArgs& args, const Chunks& chunks, Columns<const Valu
 void scan_chunks(const DeltaArgs& args, const Chunks& chunks, void* stream) {
     DeltaWidths::dispatch(args.heads.key_dim, [&](auto dim) {
         if (args.is_net) {
-            // Scaled later, to keep small outputs clear of half precision's subnormals.
             launch_scan<dim(), __half>(args, chunks, {chunks.values, args.heads.value_width()},
-                                       chunks.values, 1, stream);
+                                       chunks.values, stream);
         } else {
-            launch_scan<dim(), float>(args, chunks, {args.v.data, args.v.stride}, args.y,
-                                      args.scale, stream);
+            launch_scan<dim(), float>(args, chunks, {args.v.data, args.v.stride}, args.y, stream);
         }
     });
 }

@@ -43,7 +43,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(argument, cases, scope="session")
     if "narrower_isa" in metafunc.fixturenames:
         (widest,) = (device.tuned for device in qn.devices() if device.name == "cpu")
-        narrower = {"avx512": ["avx2", "scalar"], "scalar": []}.get(widest, ["scalar"])
+        family = ["amx", "avx512", "avx2", "scalar"] if widest != "neon" else ["neon", "scalar"]
+        narrower = family[family.index(widest) + 1 :]
         metafunc.parametrize("narrower_isa", narrower, indirect=True)
 
 

@@ -77,17 +77,17 @@ int main(int argc, char** argv) {
                 streams.size(), width, "tokens");
     for (int n_tokens : token_counts) std::printf(" %14d", n_tokens);
     for (const TypeSamples& type : *samples) {
-        const ProductKernel* kernel = product_kernels(isa).find(type.type);
         const bool named =
             ("," + wanted + ",").find("," + std::string(type.name) + ",") != std::string::npos;
-        if (!kernel || !(named || wanted == "all")) continue;
+        if (!find_kernel(isa, type.type, 0) || !(named || wanted == "all")) continue;
         seconds_on_all(streams, [&](Stream& stream) { stream.fill(type); });
         std::printf("\n%8s", type.name);
         for (int n_tokens : token_counts) {
+            const ProductKernel* kernel = find_kernel(isa, type.type, n_tokens);
             const EncodedTokens x(*kernel, std::vector<float>(size_t(width) * n_tokens, 1), width);
             const size_t row_bytes = size_t(width) / type.block * type.block_bytes;
-            const Product product{nullptr, row_bytes, width,         kTaskRows,          nullptr,
-                                  nullptr, n_tokens,  x.span_stride, &samples->codebooks};
+            const Product product{nullptr, row_bytes, width,           kTaskRows,          nullptr,
+                                  nullptr, n_tokens,  x.span_stride(), &samples->codebooks};
             const size_t n_tasks = 1 + kThreadBytes * 8 / (7 + n_tokens) / (kTaskRows * row_bytes);
             double best = 1e9;
             for (int repeat = 0; repeat < 3; ++repeat) {

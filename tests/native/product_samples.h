@@ -46,24 +46,31 @@ inline std::unique_ptr<const ProductSamples> read_samples(const char* path) {
 class EncodedTokens {
 public:
     EncodedTokens(const cpu::ProductKernel& kernel, const std::vector<float>& x, int width)
-        : span_bytes_(kernel.span_bytes), span_stride(x.size() / width * span_bytes_) {
-        memory_.resize((width + cpu::kSpan - 1) / cpu::kSpan * span_stride);
+        : span_bytes_(kernel.span_bytes), span_stride_(x.size() / width * span_bytes_) {
+        const size_t n_spans = (width + cpu::kSpan - 1) / cpu::kSpan;
+        lines_.resize((n_spans * span_stride_ + cpu::kSpareTokens * span_bytes_) / sizeof(Line) +
+                      1);
+        char* memory = reinterpret_cast<char*>(lines_.data());
         for (size_t t = 0; t < x.size() / width; ++t) {
             for (int i = 0; i < width; i += cpu::kSpan) {
                 kernel.encode(&x[t * width + i], width - i < cpu::kSpan ? width - i : cpu::kSpan,
-                              &memory_[i / cpu::kSpan * span_stride + t * span_bytes_]);
+                              memory + i / cpu::kSpan * span_stride_ + t * span_bytes_);
             }
         }
     }
 
-    const char* token(int t) const { return &memory_[t * span_bytes_]; }
+    const char* token(int t) const {
+        return reinterpret_cast<const char*>(lines_.data()) + t * span_bytes_;
+    }
+    size_t span_stride() const { return span_stride_; }
 
 private:
-    size_t span_bytes_;
-    std::vector<char> memory_;
+    struct alignas(64) Line {
+        char bytes[64];
+    };
 
-public:
-    const size_t span_stride;
+    size_t span_bytes_, span_stride_;
+    std::vector<Line> lines_;
 };
 
 }  // namespace qn::test

@@ -56,7 +56,7 @@ struct Weights {
                     some.push_back({encoded.token(t), base ? base + at : nullptr, factor, &y[at]});
                 }
                 kernel.multiply({&bytes[r * row_bytes], row_bytes, n_in, std::min(rows, n_rows - r),
-                                 nullptr, some.data(), int(some.size()), encoded.span_stride,
+                                 nullptr, some.data(), int(some.size()), encoded.span_stride(),
                                  &samples().codebooks});
             }
         }
@@ -91,6 +91,15 @@ std::vector<float> rounded(std::vector<float> x, size_t span) {
     return x;
 }
 
+std::vector<float> rounded_to_bf16(std::vector<float> x) {
+    for (float& value : x) {
+        int exponent;
+        const float fraction = std::frexp(value, &exponent);
+        value = std::ldexp(std::round(fraction * 256), exponent - 8);
+    }
+    return x;
+}
+
 template <class Values>
 double distance(const Values& a, const std::vector<double>& b) {
     double sum = 0;
@@ -98,20 +107,26 @@ double distance(const Values& a, const std::vector<double>& b) {
     return std::sqrt(sum);
 }
 
+constexpr double kFloatTolerance = 4e-6, kBf16Tolerance = 0x1p-7;
+
+struct Subject : ProductKernel {
+    double tolerance;  // with exact activations
+};
+
 template <class Check>
 void each_type(Isa isa, Check check) {
     for (const TypeSamples& type : samples()) {
-        const ProductKernel* kernel = product_kernels(isa).find(type.type);
+        const ProductKernel* kernel = find_kernel(isa, type.type, kMaxTokens);
         expect((kernel == nullptr) == (isa == Isa::scalar),
                join(type.name, " has a vector kernel"));
-        if (kernel) check(type, *kernel);
+        const bool rounds_weights = isa == Isa::amx && type.quantized;
+        if (kernel)
+            check(type, Subject{*kernel, rounds_weights ? kBf16Tolerance : kFloatTolerance});
     }
 }
 
-constexpr double kFloatTolerance = 4e-6;
-
 QN_TEST(products_match_for_any_shape) {
-    each_type(isa, [](const TypeSamples& type, const ProductKernel& kernel) {
+    each_type(isa, [](const TypeSamples& type, const Subject& kernel) {
         const int cases[][3] = {{1, 1, 6},    {1, 8, 1},          {9, 43, 1},  {3, 96, 1},
                                 {44, 299, 1}, {3, 33, 2},         {7, 16, 3},  {8, 47, 4},
                                 {9, 64, 5},   {2, 15, 11},        {1, 70, 16}, {17, 5, 17},
@@ -119,14 +134,14 @@ QN_TEST(products_match_for_any_shape) {
         for (const auto& [blocks, n_rows, n_tokens] : cases) {
             const Weights w(type, blocks * type.block, n_rows);
             const auto x = exact_activations(size_t(w.n_in) * n_tokens);
-            expect_close(w.times(kernel, x), w.times(x), kFloatTolerance,
+            expect_close(w.times(kernel, x), w.times(x), kernel.tolerance,
                          join(type.name, ' ', w.n_in, 'x', n_rows, ", ", n_tokens, " tokens"));
         }
     });
 }
 
 QN_TEST(products_of_extreme_values_do_not_overflow) {
-    each_type(isa, [](const TypeSamples& type, const ProductKernel& kernel) {
+    each_type(isa, [](const TypeSamples& type, const Subject& kernel) {
         const Weights w(type, kSpan, 32, 2);
         for (float sign : {1.0f, -1.0f}) {
             const std::vector<float> x(kSpan, sign);
@@ -139,32 +154,34 @@ QN_TEST(products_of_extreme_values_do_not_overflow) {
 }
 
 QN_TEST(products_round_activations_as_finely_as_ggml) {
-    each_type(isa, [](const TypeSamples& type, const ProductKernel& kernel) {
+    each_type(isa, [](const TypeSamples& type, const Subject& kernel) {
         const Weights w(type, 2 * kSpan, 64);
         std::vector<float> x = uniform(size_t(w.n_in) * 64, -0.999f, 0.999f);
         for (float& value : x) value = std::atanh(value);  // bell-shaped
         const std::vector<double> expected = w.times(x);
-        if (!type.quantized)
-            return expect_close(w.times(kernel, x), expected, kFloatTolerance, type.name);
-        const double ratio = distance(w.times(kernel, x), expected) /
-                             distance(w.times(rounded(x, type.block)), expected);
+        if (type.type == GGML_TYPE_F32 || type.type == GGML_TYPE_F16) {
+            return expect_close(w.times(kernel, x), expected, kernel.tolerance, type.name);
+        }
+        const auto as_ggml = type.quantized ? rounded(x, type.block) : rounded_to_bf16(x);
+        const double ratio =
+            distance(w.times(kernel, x), expected) / distance(w.times(as_ggml), expected);
         expect(ratio < 1.02, join(type.name, " errs ", ratio, " times as much"));
     });
 }
 
 QN_TEST(products_add_to_a_base) {
-    each_type(isa, [](const TypeSamples& type, const ProductKernel& kernel) {
+    each_type(isa, [](const TypeSamples& type, const Subject& kernel) {
         const Weights w(type, kSpan, 37);
         const auto x = exact_activations(3 * kSpan), base = uniform(3 * 37, -100, 100);
         std::vector<double> expected = w.times(x);
         for (size_t i = 0; i < base.size(); ++i) expected[i] = base[i] + 0.25 * expected[i];
-        expect_close(w.times(kernel, x, 37, 3, base.data(), 0.25f), expected, kFloatTolerance,
+        expect_close(w.times(kernel, x, 37, 3, base.data(), 0.25f), expected, kernel.tolerance,
                      type.name);
     });
 }
 
 QN_TEST(products_do_not_depend_on_how_they_are_cut) {
-    each_type(isa, [](const TypeSamples& type, const ProductKernel& kernel) {
+    each_type(isa, [](const TypeSamples& type, const Subject& kernel) {
         const Weights w(type, 2 * kSpan, 40);
         const auto x = uniform(size_t(w.n_in) * 12);
         const auto whole = w.times(kernel, x);

@@ -12,6 +12,11 @@ else()
     set(QN_ISAS scalar CACHE INTERNAL "")
 endif()
 
+if(QN_GNU_X86 AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    include(CheckCXXSourceCompiles)
+    check_cxx_source_compiles("int main() { __asm__(\"tilerelease\"); }" QN_CPU_AMX)
+endif()
+
 # Compiles the sources into `target` once for each instruction set.
 function(qn_isa_sources target)
     if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")

@@ -16,11 +16,20 @@
 #include <sys/auxv.h>
 #endif
 
+#ifdef QN_CPU_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace qn::cpu {
 namespace {
 
 #define QN_LIST_ISA(isa, a, b) Isa::isa,
-constexpr Isa kCompiled[] = {QN_EACH_ISA(QN_LIST_ISA, _, _)};
+constexpr Isa kCompiled[] = {QN_EACH_ISA(QN_LIST_ISA, _, _)
+#ifdef QN_CPU_AMX
+                                 Isa::amx
+#endif
+};
 
 #if defined(QN_CPU_X86)
 
@@ -62,7 +71,16 @@ Isa detect_widest() {
     const Cpuid extended = cpuid(7);
     if (!has(extended.ebx, avx2) || !has(saved_registers(), ymm)) return Isa::scalar;
     const bool avx512 = has(extended.ebx, f | dq | bw | vl) && has(extended.ecx, vnni);
-    return avx512 && has(saved_registers(), zmm) ? Isa::avx512 : Isa::avx2;
+    if (!avx512 || !has(saved_registers(), zmm)) return Isa::avx2;
+#ifdef QN_CPU_AMX
+    constexpr uint32_t amx_bf16 = 1u << 22, amx_tile = 1u << 24;  // leaf 7, edx
+    constexpr int request_permission = 0x1023, tile_data = 18;
+    if (has(extended.edx, amx_bf16 | amx_tile) &&
+        syscall(SYS_arch_prctl, request_permission, tile_data) == 0) {
+        return Isa::amx;
+    }
+#endif
+    return Isa::avx512;
 }
 
 #elif defined(QN_CPU_ARM) && defined(__APPLE__)
@@ -86,7 +104,7 @@ Isa widest() {
 }  // namespace
 
 const char* isa_name(Isa isa) {
-    constexpr const char* names[] = {"scalar", "neon", "avx2", "avx512"};
+    constexpr const char* names[] = {"scalar", "neon", "avx2", "avx512", "amx"};
     return names[int(isa)];
 }
 

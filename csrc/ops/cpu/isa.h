@@ -10,7 +10,8 @@
 
 namespace qn::cpu {
 
-enum class Isa { scalar, neon, avx2, avx512 };
+// amx adds a few kernels to those of avx512, and has no namespace of its own.
+enum class Isa { scalar, neon, avx2, avx512, amx };
 
 const char* isa_name(Isa isa);
 
@@ -43,6 +44,7 @@ Isa chosen_isa();
 #define QN_KERNEL_TABLE(Table, name)            \
     QN_EACH_ISA(QN_DECLARE_TABLE, Table, name)  \
     inline const Table& name(Isa isa) {         \
+        if (isa == Isa::amx) isa = Isa::avx512; \
         QN_EACH_ISA(QN_SELECT_TABLE, isa, name) \
         return scalar::name;                    \
     }

@@ -18,8 +18,13 @@ struct FloatMethod {
         return column / kSpan * span_stride + column % kSpan * sizeof(float);
     }
 
+    static QN_INLINE void multiply(const Strip* panel, const Tile& tile, Prefetcher& ahead) {
+        by_token_count<FloatMethod>(panel, tile, ahead);
+    }
+
     template <int kTokens>
-    static QN_NOINLINE void multiply(const Strip* panel, const Tile& tile, Prefetcher& prefetcher) {
+    static QN_NOINLINE void multiply_tile(const Strip* panel, const Tile& tile,
+                                          Prefetcher& prefetcher) {
         Prefetcher ahead = prefetcher;
         const float* x[kTokens];
         Sums sums[kTokens];

@@ -116,8 +116,13 @@ struct IntegerMethod {
         each_sum<kTokens>([&](int t, int s) { results[t][s] = sums[t][s]; });
     }
 
+    static QN_INLINE void multiply(const Strip* panel, const Tile& tile, Prefetcher& ahead) {
+        by_token_count<IntegerMethod>(panel, tile, ahead);
+    }
+
     template <int kTokens>
-    static QN_NOINLINE void multiply(const Strip* panel, const Tile& tile, Prefetcher& prefetcher) {
+    static QN_NOINLINE void multiply_tile(const Strip* panel, const Tile& tile,
+                                          Prefetcher& prefetcher) {
         Prefetcher ahead = prefetcher;
         Sums* const results = tile.sums;
         const Span* x[kTokens];

@@ -58,22 +58,28 @@ QN_INLINE void each_sum(Function f) {
 // One tile's part in a panel.
 struct Tile {
     const Token* tokens;
+    int n_tokens;
     size_t offset;  // of the panel's columns in the tokens' activations
     int width;
     Sums* sums;
 };
 
+// Calls the Method's multiply_tile that was compiled for the tile's number of tokens.
 template <class Method, int kTokens = Method::kTileTokens>
-QN_INLINE void multiply_tile(int n_tokens, const typename Method::Strip* panel, const Tile& tile,
-                             Prefetcher& ahead) {
-    if (n_tokens == kTokens) return Method::template multiply<kTokens>(panel, tile, ahead);
-    if constexpr (kTokens > 1) multiply_tile<Method, kTokens - 1>(n_tokens, panel, tile, ahead);
+QN_INLINE void by_token_count(const typename Method::Strip* panel, const Tile& tile,
+                              Prefetcher& ahead) {
+    if (tile.n_tokens == kTokens)
+        return Method::template multiply_tile<kTokens>(panel, tile, ahead);
+    if constexpr (kTokens > 1) by_token_count<Method, kTokens - 1>(panel, tile, ahead);
 }
 
-QN_INLINE void prefetch_results(const Token* tokens, int n_tokens, int row) {
-    for (int t = 0; t < n_tokens; ++t) {
-        prefetch(tokens[t].y + row);
-        if (tokens[t].base) prefetch(tokens[t].base + row);
+QN_INLINE void prefetch_results(const Tile& tile, int last_row) {
+    for (const Token* token = tile.tokens; token < tile.tokens + tile.n_tokens; ++token) {
+        for (int back = 0; back < kPanelRows && back <= last_row;
+             back += kCacheLine / sizeof(float)) {
+            prefetch(token->y + last_row - back);
+            if (token->base) prefetch(token->base + last_row - back);
+        }
     }
 }
 
@@ -87,7 +93,7 @@ QN_INLINE void write_strip(const Token& token, int row, int n_rows, Floats sums)
 //   unpack(blocks, width, codebooks, strip, ahead)      which advances `ahead` once for 32 columns
 // A Method has a Strip of kWidth columns, takes up to kTileTokens at once, and has
 //   offset(column, span_stride)      of that column in a token's activations
-//   multiply<tokens>(panel, tile, ahead)      which adds to the sums, and advances likewise
+//   multiply(panel, tile, ahead)      which adds to the sums, and advances likewise
 template <class Unpacker>
 void multiply_panels(const Product& p, int first_row) {
     using Method = typename Unpacker::Method;
@@ -130,13 +136,13 @@ void multiply_panels(const Product& p, int first_row) {
             }
 
             ahead.step = tile_step;
-            Tile tile{p.tokens, Method::offset(column, p.span_stride), width, sums};
+            Tile tile{p.tokens, 0, Method::offset(column, p.span_stride), width, sums};
             for (int i = 0; i < n_tiles; ++i) {
-                const int n_tokens = tile_tokens + (i < n_larger);
-                if (column + width == p.n_in) prefetch_results(tile.tokens, n_tokens, last_row);
-                multiply_tile<Method>(n_tokens, panel, tile, ahead);
-                tile.tokens += n_tokens;
-                tile.sums += n_tokens;
+                tile.n_tokens = tile_tokens + (i < n_larger);
+                if (column + width == p.n_in) prefetch_results(tile, last_row);
+                Method::multiply(panel, tile, ahead);
+                tile.tokens += tile.n_tokens;
+                tile.sums += tile.n_tokens;
             }
         }
         for (int t = 0; t < p.n_tokens; ++t) {

@@ -17,7 +17,10 @@ inline constexpr int kSpan = 256;
 inline constexpr int kWidthUnit = 32;
 
 // The most tokens of one Product. Their activations stay in the L2 cache while the weights pass by.
-inline constexpr int kMaxTokens = 120;
+inline constexpr int kMaxTokens = 128;
+
+// A kernel may read this many spans beyond the last token's.
+inline constexpr int kSpareTokens = 16;
 
 // The values that the codes of non-linear formats stand for, each plus its format's zero point.
 struct Codebooks {
@@ -60,5 +63,13 @@ struct ProductKernels {
 };
 
 QN_KERNEL_TABLE(ProductKernels, product_kernels)
+
+namespace avx512 {
+const ProductKernel* find_amx_kernel(ggml_type);
+}
+
+// Null for a type that has no kernel. `batch` is the number of tokens that a product will usually
+// have, if they are always encoded one after another, and otherwise 0.
+const ProductKernel* find_kernel(Isa isa, ggml_type type, int batch);
 
 }  // namespace qn::cpu

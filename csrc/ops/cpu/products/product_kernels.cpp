@@ -9,11 +9,9 @@ const ProductKernels product_kernels = {[](ggml_type) -> const ProductKernel* { 
 
 #else
 
-#include "ops/cpu/products/block_formats.h"
-#include "ops/cpu/products/codebook_formats.h"
 #include "ops/cpu/products/float_method.h"
+#include "ops/cpu/products/formats.h"
 #include "ops/cpu/products/integer_unpacker.h"
-#include "ops/cpu/products/k_formats.h"
 
 namespace qn::cpu::QN_ISA {
 namespace {
@@ -28,25 +26,13 @@ template <class Unpacker>
 constexpr ProductKernel kKernel = {Unpacker::Method::encode, Unpacker::Method::kSpanBytes,
                                    multiply<Unpacker>};
 
-#define QN_FORMAT(Unpacker, Format) \
-    if (type == GGML_TYPE_##Format) return &kKernel<Unpacker<Format>>
-
 const ProductKernel* find(ggml_type type) {
-    QN_FORMAT(FloatUnpacker, F32);
-    QN_FORMAT(FloatUnpacker, F16);
-    QN_FORMAT(FloatUnpacker, BF16);
-    QN_FORMAT(IntegerUnpacker, Q2_K);
-    QN_FORMAT(IntegerUnpacker, Q3_K);
-    QN_FORMAT(IntegerUnpacker, Q4_K);
-    QN_FORMAT(IntegerUnpacker, Q5_K);
-    QN_FORMAT(IntegerUnpacker, Q6_K);
-    QN_FORMAT(IntegerUnpacker, Q4_0);
-    QN_FORMAT(IntegerUnpacker, Q8_0);
-    QN_FORMAT(IntegerUnpacker, MXFP4);
-    QN_FORMAT(IntegerUnpacker, IQ4_NL);
-    QN_FORMAT(IntegerUnpacker, IQ4_XS);
-    QN_FORMAT(IntegerUnpacker, IQ3_XXS);
-    QN_FORMAT(IntegerUnpacker, IQ3_S);
+    if (type == GGML_TYPE_F32) return &kKernel<FloatUnpacker<F32>>;
+    if (type == GGML_TYPE_F16) return &kKernel<FloatUnpacker<F16>>;
+    if (type == GGML_TYPE_BF16) return &kKernel<FloatUnpacker<BF16>>;
+#define QN_FIND(Format) \
+    if (type == GGML_TYPE_##Format) return &kKernel<IntegerUnpacker<Format>>;
+    QN_EACH_FORMAT(QN_FIND)
     return nullptr;
 }
 

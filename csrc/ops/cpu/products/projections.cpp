@@ -19,6 +19,7 @@ struct Projection {
     std::vector<Tensor> weights;
     Tensor last_row = nullptr;  // float32; one row is cheaper to multiply while preparing
     Tensor residual = nullptr;
+    bool exact = false;  // see WeightMatrix::is_exact
 };
 
 // A task is a few rows of one matrix for a tile of tokens. Consecutive tasks share their tokens.
@@ -35,7 +36,8 @@ public:
           normed_(workspace_.own.add<float>(width_)),
           last_results_(workspace_.prepared.add<float>(n_tokens_)) {
         for (Tensor weights : op.weights) {
-            const WeightMatrix matrix(isa, weights, input_, workspace_.prepared);
+            const WeightMatrix matrix(isa, weights, op.exact ? 0 : tile_tokens_, input_,
+                                      workspace_.prepared);
             parts_.push_back({matrix, n_out_, tile_tasks_});
             n_out_ += matrix.n_rows();
             tile_tasks_ += ceil_div(matrix.n_rows(), kTaskRows);
@@ -159,7 +161,8 @@ Tensor CpuTier::project_add(Builder& b, const ProjectAdd& op) {
 
 Routing CpuTier::route(Builder& b, const Route& op) {
     if (!WeightMatrix::supports(op.router) || !WeightMatrix::is_exact(isa_, op.router)) return {};
-    Tensor all = project(b, isa_, ranges_, {op.x, op.norm, {op.router}, op.shared_gate});
+    Tensor all =
+        project(b, isa_, ranges_, {op.x, op.norm, {op.router}, op.shared_gate, nullptr, true});
     const int64_t n_experts = op.router->ne[1];
     return {b.slice(all, 0, n_experts), b.slice(all, n_experts, 1)};
 }

@@ -7,8 +7,8 @@
 namespace qn::cpu {
 namespace {
 
-const ProductKernel* find_kernel(Isa isa, Tensor weights) {
-    return weights->ne[0] % kWidthUnit == 0 ? product_kernels(isa).find(weights->type) : nullptr;
+const ProductKernel* kernel_for(Isa isa, Tensor weights, int batch) {
+    return weights->ne[0] % kWidthUnit == 0 ? find_kernel(isa, weights->type, batch) : nullptr;
 }
 
 const ggml_type_traits_cpu& traits(ggml_type type) { return *ggml_get_type_traits_cpu(type); }
@@ -33,7 +33,7 @@ Encoded::Encoded(const ProductKernel* kernel, ggml_type weight_type, int width, 
         // keeps a token's spans out of each other's cache sets.
         token_stride_ = kernel->span_bytes;
         span_stride_ = round_up<size_t>(n_tokens * token_stride_, 128) + 64;
-        bytes_ = ceil_div(width, kSpan) * span_stride_;
+        bytes_ = ceil_div(width, kSpan) * span_stride_ + kSpareTokens * token_stride_;
     } else {
         span_stride_ = ggml_row_size(dot_type_, kSpan);
         token_stride_ = round_up<size_t>(ggml_row_size(dot_type_, width), 64);
@@ -75,13 +75,13 @@ bool WeightMatrix::supports(Tensor weights) {
 }
 
 bool WeightMatrix::is_exact(Isa isa, Tensor weights) {
-    return find_kernel(isa, weights) ? !ggml_is_quantized(weights->type)
-                                     : traits(weights->type).vec_dot_type == GGML_TYPE_F32;
+    return kernel_for(isa, weights, 0) ? !ggml_is_quantized(weights->type)
+                                       : traits(weights->type).vec_dot_type == GGML_TYPE_F32;
 }
 
-WeightMatrix::WeightMatrix(Isa isa, Tensor weights, Input& input, Layout& layout)
+WeightMatrix::WeightMatrix(Isa isa, Tensor weights, int batch, Input& input, Layout& layout)
     : weights_(weights),
-      kernel_(find_kernel(isa, weights)),
+      kernel_(kernel_for(isa, weights, batch)),
       input_(input.add_form(kernel_, weights->type, layout)) {}
 
 void WeightMatrix::multiply(const char* rows, int n_rows, const Token* tokens, int n_tokens,

@@ -51,11 +51,11 @@ private:
 class WeightMatrix {
 public:
     static bool supports(Tensor weights);
-    // Whether the product leaves the activations unrounded.
+    // Whether a product with a batch of 0 leaves the activations unrounded.
     static bool is_exact(Isa isa, Tensor weights);
 
-    // Adds the form that these weights multiply to `input`.
-    WeightMatrix(Isa isa, Tensor weights, Input& input, Layout& layout);
+    // Adds the form that these weights multiply to `input`. For `batch`, see find_kernel.
+    WeightMatrix(Isa isa, Tensor weights, int batch, Input& input, Layout& layout);
 
     int n_rows() const { return int(weights_->ne[1]); }
     const Encoded& input() const { return input_; }

@@ -44,10 +44,11 @@ QN_INLINE void load_columns(const char* rows, size_t stride, Ints (&c)[4]) {
     c[3].v = _mm512_unpackhi_epi64(d, e);
 }
 
-QN_INLINE Ints reorder(Ints x, uint32_t order) {
+QN_INLINE Ints lane_order(uint32_t order) {
     const auto lane = [=](uint32_t i) { return int(order + 0x04040404 * i); };
-    return look_up(x, {_mm512_set4_epi32(lane(3), lane(2), lane(1), lane(0))});
+    return {_mm512_set4_epi32(lane(3), lane(2), lane(1), lane(0))};
 }
+QN_INLINE Ints reorder(Ints x, uint32_t order) { return look_up(x, lane_order(order)); }
 QN_INLINE Ints distance(Ints a, Ints b) { return {_mm512_abs_epi8(_mm512_sub_epi8(a.v, b.v))}; }
 template <int kCount>
 QN_INLINE void gather(const uint32_t* table, const Ints& x, Ints* entries) {

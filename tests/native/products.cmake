@@ -5,7 +5,8 @@ set(QN_PRODUCT_SAMPLES ${CMAKE_CURRENT_BINARY_DIR}/product_samples.bin CACHE FIL
 find_package(Threads REQUIRED)
 add_executable(bench_products bench_products.cpp)
 target_link_libraries(bench_products PRIVATE qn_cpu_kernels Threads::Threads)
-target_sources(kernel_tests PRIVATE test_products.cpp)
+target_sources(kernel_tests PRIVATE test_products.cpp test_sharing.cpp)
+target_link_libraries(kernel_tests PRIVATE Threads::Threads)
 set_source_files_properties(test_products.cpp bench_products.cpp PROPERTIES
     COMPILE_DEFINITIONS QN_PRODUCT_SAMPLES="${QN_PRODUCT_SAMPLES}")
 
@@ -18,4 +19,8 @@ if(NOT CMAKE_CROSSCOMPILING)
     add_custom_target(product_samples DEPENDS ${QN_PRODUCT_SAMPLES})
     add_dependencies(kernel_tests product_samples)
     add_dependencies(bench_products product_samples)
+
+    add_executable(product_op_tests test_product_ops.cpp)
+    target_link_libraries(product_op_tests PRIVATE qn_harness qn_core)
+    add_test(NAME product_ops COMMAND product_op_tests)
 endif()

@@ -10,6 +10,8 @@ namespace qn::cpu {
 
 class CpuTier final : public Tier {
 public:
+    explicit CpuTier(Isa isa = chosen_isa()) : isa_(isa) {}
+
     // The instruction set in use.
     const char* name() const override;
 
@@ -24,7 +26,7 @@ public:
     Tensor experts(Builder&, const Experts&) override;
 
 private:
-    const Isa isa_ = chosen_isa();
+    const Isa isa_;
     TaskQueue tasks_;
     RangeQueue ranges_;
 };

@@ -31,5 +31,10 @@ def logits_of(model, tokens, size=None, **options):
         return np.vstack([session.eval(piece, logits="all") for piece in cut(tokens, size)])
 
 
+def accuracy_bound(peer_error, device):
+    """The mean absolute error in log-probability that a run may have, given llama.cpp's."""
+    return 1.5 * peer_error + (0.001 if device == "cpu" else 0.003)
+
+
 def peer_logits(path, tokens, options=ON_CPU, size=None):
     return Peer(path, options).logits(cut(tokens, size))

@@ -29,8 +29,8 @@ def test_each_sequence_gets_the_logits_it_gets_alone(device_model, monkeypatch, 
     assert [len(reply.tokens) for reply in replies] == [1 + len(p) % 5 for p in prompts]
     assert max(sequences for _, sequences in steps) == min(n_parallel, 8)
     assert len(seen) == sum(len(reply.tokens) for reply in replies)
-    for tokens, logits in seen:
-        assert_close(device_model, logits, fresh_logits(device_model, tokens))
+    alone = [fresh_logits(device_model, tokens) for tokens, _ in seen]
+    assert_close(device_model, [logits for _, logits in seen], alone)
 
 
 def test_replies_are_those_of_generate_in_the_prompts_order(model):

@@ -15,6 +15,7 @@ Noise = float | Array  # one value, or [tokens, 1]
 # Rounding to p significant bits errs by up to 2^-p, and by a little under half of that on average.
 F16 = 2.0**-11 / 2
 BF16 = 2.0**-8 / 2
+FP8 = 2.0**-4 / 2
 # A float32 sum rounds once for each of up to 4,096 terms.
 F32 = 2.0**-24 * 4096**0.5
 # Tensor cores may get both operands as BF16, whatever the weights' type.
@@ -30,10 +31,13 @@ def rms(x: Array) -> Array:
     return np.sqrt(mean_square)
 
 
+def _steps(x: Array, block: int) -> Array:
+    return np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[1], block), axis=1) / 127
+
+
 def int8(x: Array, block: int) -> Array:
     """Rounding each block of a row to 255 even steps."""
-    peaks = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[1], block), axis=1)
-    return rms(peaks / 127 / 12**0.5) / rms(x)
+    return rms(_steps(x, block)) / 12**0.5 / rms(x)
 
 
 def product(x: Array, weight_type: int, on_cpu: bool) -> Noise:
@@ -41,6 +45,17 @@ def product(x: Array, weight_type: int, on_cpu: bool) -> Noise:
     floats = {"F32": F32, "F16": F16, "BF16": BF16}
     operand = floats.get(TYPES[weight_type].name) or int8(x, 256)
     return operand if on_cpu else np.hypot(operand, TENSOR_CORES)
+
+
+def stock_product(x: Array, weight_type: int, on_cpu: bool) -> Noise:
+    """The further rounding that ggml's products may do, and our kernels may not."""
+    block = TYPES[weight_type]
+    if block.name == "F8_E4M3":
+        return 0 if on_cpu else FP8
+    if block.block_values == 1:
+        return 0
+    # The step of 32 values is kept in F16, which has only multiples of 2^-24 near zero.
+    return 2.0**-24 / 12**0.5 / rms(_steps(x, 32))
 
 
 def cached(x: Array, kv_type: str) -> Noise:

@@ -106,7 +106,7 @@ class _Checker:
     # ---- The ops ----
 
     def product(self, op: str, name: str, w: Matrix, x: Array, actual: Array | None = None) -> None:
-        self.compare(op, name, w(x), noise.product(x, w.type, self._on_cpu), actual)
+        self.compare(op, name, w(x), self._product_noise(op, x, w), actual)
 
     def norm_project(self, h: Array, **matrices: Matrix) -> None:
         for name, w in matrices.items():
@@ -182,17 +182,27 @@ class _Checker:
                 other = ref.experts(h[[row]], rest, self["shared_gate"][[row]], w)[0]
                 if _distance(other, actual[row]) < _distance(expected[row], actual[row]):
                     expected[row] = other
-        allowed = np.maximum(self._mlp_noise(h, w.routed[0]), self._mlp_noise(h, w.shared))
-        self.compare("experts", "out", expected, allowed, actual)
+        routed, shared = (self._mlp_noise("experts", h, mlp) for mlp in (w.routed[0], w.shared))
+        self.compare("experts", "out", expected, np.maximum(routed, shared), actual)
 
     def dense(self, x: Array, w: DenseWeights) -> None:
         h = ref.rms_norm(x, w.norm)
-        self.compare("swiglu", "out", ref.mlp(h, w.mlp), self._mlp_noise(h, w.mlp), self["out"] - x)
+        allowed = self._mlp_noise("swiglu", h, w.mlp)
+        self.compare("swiglu", "out", ref.mlp(h, w.mlp), allowed, self["out"] - x)
 
-    def _mlp_noise(self, h: Array, w: Mlp) -> Noise:
-        gate, up = (noise.product(h, matrix.type, self._on_cpu) for matrix in (w.gate, w.up))
-        down = noise.product(ref.swiglu(h, w), w.down.type, self._on_cpu)
+    def _mlp_noise(self, op: str, h: Array, w: Mlp) -> Noise:
+        gate, up = (self._product_noise(op, h, matrix) for matrix in (w.gate, w.up))
+        down = self._product_noise(op, ref.swiglu(h, w), w.down)
         return np.hypot(np.hypot(gate, up), down)
+
+    def _product_noise(self, op: str, x: Array, w: Matrix) -> Noise:
+        stock = np.array([["portable" in self._tier(op, kind)] for kind in self._recording.kinds])
+        further: Array = stock * noise.stock_product(x, w.type, self._on_cpu)
+        return np.hypot(noise.product(x, w.type, self._on_cpu), further)
+
+    def _tier(self, op: str, kind: str) -> str:
+        tiers = [self._recording.tiers.get((part, kind), ()) for part in _PHASES.get(op, [op])]
+        return "+".join(sorted(set().union(*tiers)))
 
     # ---- Comparing ----
 
@@ -231,8 +241,7 @@ class _Checker:
         for kind in dict.fromkeys(kinds.tolist()):
             ranked = sorted(np.flatnonzero(kinds == kind), key=excess.__getitem__)
             row = ranked[int(quantile * (len(ranked) - 1))]
-            tiers = [self._recording.tiers.get((part, kind), ()) for part in _PHASES.get(op, [op])]
-            tier = "+".join(sorted(set().union(*tiers)))
+            tier = self._tier(op, kind)
             figures = int(positions[row]), float(error[row]), float(excess[row])
             self.findings.append(Finding(op, kind, tier, self.prefix + name, *figures))
 

@@ -17,7 +17,7 @@ from qwen3next_ggml.selftest.agreement import peer_options
 from qwen3next_ggml.selftest.device import Q4_K_M
 from qwen3next_ggml.selftest.weights import load_weights
 
-from ..engines import THREADS, logits_of, open_model, peer_logits
+from ..engines import THREADS, accuracy_bound, logits_of, open_model, peer_logits
 from ..models import make_model, random_tokens
 
 FILE_TYPES = {"F32": "ALL_F32", "BF16": None, "Q8_0": "MOSTLY_Q8_0", "Q4_K_M": "MOSTLY_Q4_K_M"}
@@ -25,10 +25,6 @@ FILE_TYPES = {"F32": "ALL_F32", "BF16": None, "Q8_0": "MOSTLY_Q8_0", "Q4_K_M": "
 
 def error(logits, tokens, expected):
     return np.abs(reference.next_token_logprobs(logits, tokens) - expected).mean()
-
-
-def bound(peer_error, device):
-    return 1.5 * peer_error + (0.001 if device == "cpu" else 0.003)
 
 
 @pytest.fixture(scope="session")
@@ -68,7 +64,9 @@ def assert_within_bound(tiny_version, tiny_reference):
             }
         if (path, device) not in peer_errors:
             peer_errors[path, device] = error(peer_logits(path, tokens, options), tokens, expected)
-        assert np.max(list(errors.values())) <= bound(peer_errors[path, device], device), errors
+        assert np.max(list(errors.values())) <= accuracy_bound(peer_errors[path, device], device), (
+            errors
+        )
 
     return check
 
@@ -100,7 +98,7 @@ def test_qwen35_matches_llama_cpp(tmp_path, device, architecture):
     with open_model(path, device) as model:
         for size in (1, None):
             differences = reference.next_token_logprobs(logits_of(model, tokens, size), tokens)
-            assert np.median(np.abs(differences - expected)) < bound(0.002, device)
+            assert np.median(np.abs(differences - expected)) < accuracy_bound(0.002, device)
 
 
 @pytest.mark.parametrize("n_ubatch", [1, 2, 63, 64, 65])
@@ -134,7 +132,7 @@ def test_synthetic_slice(device, mix, cache):
         theirs = error(peer_logits(path, tokens, options, size), tokens, expected)
         phase = "decode" if size else "prefill"
         print(f"\n{mix}, {device}, {phase}: error {ours:.4f}, llama.cpp's {theirs:.4f}")
-        assert ours <= bound(theirs, device)
+        assert ours <= accuracy_bound(theirs, device)
 
 
 @pytest.mark.slow

@@ -1,4 +1,7 @@
-"""A fast engine for Qwen3-Next and Qwen3.5 GGUF files."""
+"""A fast engine for Qwen3-Next and Qwen3.5 GGUF files.
+
+The public interface is `__all__` of this package and of its modules `ops`, `gguf` and `torch`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from .errors import ContextFullError, DeviceError, Error, ModelFileError, SessionFileError
 
 if TYPE_CHECKING:
+    from ._generation import Stream
+    from ._hub import download
     from ._native import Device, ModelInfo
-    from .generation import Stream
-    from .hub import download
+    from ._placement import devices
+    from ._reply import Reply, Timings
     from .model import Model
-    from .placement import devices
-    from .reply import Reply, Timings
     from .session import Session
 
 __all__ = [
@@ -36,12 +39,12 @@ _HOMES = {
     "Device": "_native",
     "Model": "model",
     "ModelInfo": "_native",
-    "Reply": "reply",
+    "Reply": "_reply",
     "Session": "session",
-    "Stream": "generation",
-    "Timings": "reply",
-    "devices": "placement",
-    "download": "hub",
+    "Stream": "_generation",
+    "Timings": "_reply",
+    "devices": "_placement",
+    "download": "_hub",
 }
 _SUBMODULES = ("gguf", "ops")
 

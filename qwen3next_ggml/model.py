@@ -10,17 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from . import _checks, _native, placement, sampling
+from . import _checks, _native, _placement, _sampling
+from ._batch import run_batch
+from ._cores import default_threads
+from ._generation import Generation, Options, Pieces, TextSource, check_names
 from ._native import ContextOptions, ModelInfo
-from .batch import run_batch
+from ._prompts import Prompt, Prompter, TemplateOptions
+from ._reply import Reply
+from ._state.sequence import Progress, TokenSequence
 from .chat import Message
-from .cores import default_threads
 from .errors import ModelFileError
-from .generation import Generation, Options, Pieces, TextSource, check_names
-from .prompts import Prompt, Prompter, TemplateOptions
-from .reply import Reply
 from .session import Session
-from .state.sequence import Progress, TokenSequence
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -58,10 +58,10 @@ class Model(TextSource):
         n_cpu_moe = -1 if n_cpu_moe == "auto" else _checks.integer("n_cpu_moe", n_cpu_moe, 0)
         n_threads = default_threads() if n_threads is None else n_threads
         shares = () if tensor_split is None else tensor_split
-        devices = placement.device_list(device, rpc or ())
+        devices = _placement.device_list(device, rpc or ())
         context = ContextOptions(
             n_ctx=LONGEST_CONTEXT,
-            n_ubatch=placement.default_ubatch(devices, experts_in_ram=n_cpu_moe != 0),
+            n_ubatch=_placement.default_ubatch(devices, experts_in_ram=n_cpu_moe != 0),
             n_threads=_checks.integer("n_threads", n_threads, 1, MAX_THREADS),
         )
         self._checkpoint_bytes = _checkpoint_budget(checkpoint_bytes)
@@ -80,10 +80,10 @@ class Model(TextSource):
         except ModelFileError as error:
             raise ModelFileError(_diagnose(self.path) or str(error)) from None
         self.info: ModelInfo = self._native.info
-        placed = placement.default_ubatch(self.info.devices.split(","), self.info.n_cpu_moe > 0)
+        placed = _placement.default_ubatch(self.info.devices.split(","), self.info.n_cpu_moe > 0)
         context = replace(context, n_ubatch=min(placed, context.n_ubatch))
         self._options = _override(context, self.info.n_ctx_train, n_ctx, n_ubatch, type_k, type_v)
-        super().__init__(Prompter(self._native), sampling.defaults(self._native.metadata))
+        super().__init__(Prompter(self._native), _sampling.defaults(self._native.metadata))
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._sessions_lock = threading.Lock()
         self._idle: collections.deque[Session] = collections.deque(maxlen=1)
@@ -208,6 +208,6 @@ def _checkpoint_budget(checkpoint_bytes: int) -> int:
 
 
 def _diagnose(path: Path) -> str | None:
-    from .gguf import diagnose
+    from .gguf.diagnosis import diagnose
 
     return diagnose(path)

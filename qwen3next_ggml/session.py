@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _checks, _native
+from ._generation import Generation, Options, Pieces, TextSource
+from ._prompts import Prompt, Prompter
+from ._reply import Reply
+from ._state import file
+from ._state.checkpoints import RECENT
+from ._state.sequence import TokenSequence, check_room
+from ._tokenizer import token_ids
 from .errors import Error
-from .generation import Generation, Options, Pieces, TextSource
-from .prompts import Prompt, Prompter
-from .reply import Reply
-from .state import file
-from .state.checkpoints import RECENT
-from .state.sequence import TokenSequence, check_room
-from .tokenizer import token_ids
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

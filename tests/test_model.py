@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import qwen3next_ggml as qn
+from qwen3next_ggml.gguf import diagnosis
 
 from .models import Draft, make_model, random_tokens
 from .sessions import user
@@ -80,11 +81,11 @@ def test_load_errors_are_worded_as_check_words_them(light_path, tmp_path):
     for path in (cut, tmp_path / "absent.gguf"):
         with pytest.raises(qn.ModelFileError) as caught:
             qn.Model(path)
-        assert str(caught.value) == qn.gguf.diagnose(path)
+        assert str(caught.value) == diagnosis.diagnose(path)
 
 
 def test_a_file_cannot_drive_the_terminal(tmp_path, monkeypatch):
-    monkeypatch.setattr(qn.gguf, "diagnose", lambda path: None)
+    monkeypatch.setattr(diagnosis, "diagnose", lambda path: None)
     path = Draft.random().set("general.architecture", "x\x1b[2J").write(tmp_path / "m.gguf")
     with pytest.raises(qn.ModelFileError, match=r"x\\x1b\[2J"):
         qn.Model(path)

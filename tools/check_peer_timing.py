@@ -10,6 +10,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+from qwen3next_ggml._cores import default_threads
 from qwen3next_ggml.bench.cases import Case, Effort, Engine
 from qwen3next_ggml.bench.engines import PeerTimer, library_engine
 from qwen3next_ggml.bench.executable import ExecutableEngine
@@ -19,7 +20,6 @@ from qwen3next_ggml.bench.runner import measure
 from qwen3next_ggml.bench.stats import speed_up
 from qwen3next_ggml.bench.synthetic import synthetic_model
 from qwen3next_ggml.bench.writers import markdown_table
-from qwen3next_ggml.cores import default_threads
 
 
 def main() -> int:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
+from .._cores import default_threads
 from .._native import DeltaShape
-from ..cores import default_threads
-from ..placement import device_list
+from .._placement import device_list
 from .arrays import Array, Cuda, Ram, device_of
 
 INPUTS = ("q", "k", "v", "g", "beta")

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from .._cores import default_threads
 from ..bench import delta_rule, profile, training
 from ..bench.cases import Effort, expand
 from ..bench.fields import FIELDS, Row
@@ -20,7 +21,6 @@ from ..bench.runner import Contest, run_alone, run_beside_peer
 from ..bench.synthetic import synthetic_model
 from ..bench.tables import SpeedTable
 from ..bench.writers import Writer, machine_writer
-from ..cores import default_threads
 from .bench_options import add_arguments as configure
 from .progress import ProgressBar
 from .text import use_utf8

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from .._isolated import Isolated
 from .._peer import PeerContext, PeerModel
+from .._placement import devices
 from ..model import Model
-from ..placement import devices
 from .reference import log_softmax
 
 Logits = NDArray[np.float32]

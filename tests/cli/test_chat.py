@@ -5,8 +5,8 @@ from unittest.mock import Mock
 import pytest
 
 import qwen3next_ggml as qn
+from qwen3next_ggml._generation import Generation
 from qwen3next_ggml.cli import main
-from qwen3next_ggml.generation import Generation
 
 
 class Terminal(io.StringIO):

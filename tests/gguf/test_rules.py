@@ -3,6 +3,7 @@ import pytest
 
 import qwen3next_ggml as qn
 from qwen3next_ggml import gguf
+from qwen3next_ggml.gguf.diagnosis import diagnose
 from qwen3next_ggml.gguf.reader import read_model
 from qwen3next_ggml.selftest.files import Stored
 
@@ -39,7 +40,7 @@ def test_only_the_faulty_file_has_findings(case, files):
     assert rules(findings) == sorted(CASES[case][1])
     assert all(finding.repairable and (finding.tensors or finding.keys) for finding in findings)
     assert gguf.check(good, deep=True) == gguf.check(fixed, deep=True) == []
-    assert gguf.diagnose(faulty) is None
+    assert diagnose(faulty) is None
 
 
 def test_llama_cpp_gives_the_good_logits_after_repair(files):

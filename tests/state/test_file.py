@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qwen3next_ggml as qn
-from qwen3next_ggml.state import file
+from qwen3next_ggml._state import file
 
 from ..models import make_model, random_tokens
 from ..sessions import assert_holds

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native, chat
+from ._tokenizer import Tokenizer, token_ids
 from .chat import Message
 from .errors import ModelFileError
-from .tokenizer import Tokenizer, token_ids
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]] | Sequence[Message]
 

@@ -5,12 +5,12 @@ import time
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from . import _checks, sampling
+from . import _checks, _sampling
 from ._native import Context
+from ._prompts import Prompt, Prompter, TemplateOptions
+from ._reply import FinishReason, Reply, TextBuilder, Timings
+from ._state.sequence import TokenSequence, check_room
 from .chat import Message, check_messages
-from .prompts import Prompt, Prompter, TemplateOptions
-from .reply import FinishReason, Reply, TextBuilder, Timings
-from .state.sequence import TokenSequence, check_room
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Pieces = Generator[str, None, None]
 
 
-class Options(sampling.SamplingOptions, TemplateOptions, total=False):
+class Options(_sampling.SamplingOptions, TemplateOptions, total=False):
     max_tokens: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool
@@ -47,7 +47,7 @@ class Generation:
         self.limit = min(wanted, n_ctx - len(self.prompt))
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self._sampler = sampling.open_sampler(defaults, options, self.prompt, n_ctx)
+        self._sampler = _sampling.open_sampler(defaults, options, self.prompt, n_ctx)
         self.n_candidates = self._sampler.n_candidates
         self._describe = prompter.tokenizer.describe
         self._ignore_eos = options.get("ignore_eos", False)

@@ -50,6 +50,8 @@ _SUBMODULES = ("gguf", "ops")
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("._version", __name__).version()
     if name in _SUBMODULES:
         return importlib.import_module(f".{name}", __name__)
     if name in _HOMES:

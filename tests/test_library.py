@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 
 import qwen3next_ggml as qn
 from qwen3next_ggml import _library
+from qwen3next_ggml.cli import main
 
 
 def install(folder, name):
@@ -68,3 +70,10 @@ qn.Model(sys.argv[1], "cpu")
 
 def test_every_public_name_resolves():
     assert all(getattr(qn, name).__name__ == name for name in qn.__all__)
+
+
+def test_the_version(capsys):
+    assert re.match(r"\d+\.\d+\.\d+", qn.__version__)
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"qwen3next-ggml {qn.__version__}\n"

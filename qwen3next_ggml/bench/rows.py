@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import logging
 import subprocess
 import time
@@ -14,6 +13,7 @@ import numpy as np
 
 from .. import _native, _peer
 from .._isolated import Isolated
+from .._version import version
 from ..errors import Error
 from .cases import Case, Loaded, Run
 from .fields import FIELDS, FLAGS, OURS, PEER, Row, ratio_fields
@@ -182,6 +182,4 @@ def _our_commit() -> str:
         if (root / ".git").exists():
             command = ["git", "-C", str(root), "rev-parse", "--short=7", "HEAD"]
             return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version(OURS)
-    return "unknown"
+    return version()

@@ -24,10 +24,21 @@ COMMANDS = {
 }
 
 
+class _Version(argparse.Action):
+    """Looks the version up only when asked, as that would slow every command's start."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from .._version import version
+
+        print(parser.prog, version())
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0 on success, 1 on findings or a regression, 2 on unusable input."""
     argv = sys.argv[1:] if argv is None else list(argv)
     parser = argparse.ArgumentParser(prog="qwen3next-ggml", allow_abbrev=False)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

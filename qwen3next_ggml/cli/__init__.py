@@ -8,6 +8,7 @@ import argparse
 import importlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f".{name}", __name__)
             module.configure(command)
             command.set_defaults(run=module.run, argv=argv)
-    args = parser.parse_args(argv)
+    args = parser.parse_args(_attach_values(argv))
     logging.basicConfig(format="%(message)s")
     try:
         return int(args.run(args))
@@ -59,3 +60,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _attach_values(argv: Sequence[str]) -> list[str]:
+    """Joins to its flag a value that argparse would take for another: `-ngl -1,20`, `-r "-->"`."""
+    words: list[str] = []
+    for word in argv:
+        follows_flag = words and "--" not in words and re.fullmatch(r"--?[A-Za-z][\w-]*", words[-1])
+        if follows_flag and re.match(r"-[^-A-Za-z]|--[^A-Za-z]", word):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words

@@ -117,3 +117,9 @@ def test_devices(capsys):
     names = [device.name for device in qn.devices()]
     assert [line.split()[0] for line in table.splitlines()[1:]] == names
     assert [device["name"] for device in json.loads("[" + listing)] == names
+
+
+@pytest.mark.parametrize("prompt", ["-1,2", "-->", "---", "-"])
+def test_a_value_may_start_with_a_dash(generate, model, prompt):
+    expected = model.generate(prompt, max_tokens=12, temperature=0, ignore_eos=True).text
+    assert generate("-p", prompt, "--temp", 0, "-ngl", -1).out == expected

@@ -3,6 +3,7 @@
 The library loads at the first call, and calls release the GIL.
 """
 
+import ctypes
 import json
 import logging
 import os
@@ -10,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import cffi
@@ -27,6 +29,7 @@ _ffi = cffi.FFI()
 _loading = threading.Lock()
 _loaded: list[Any] = []  # libllama, then ours
 
+_OMP_PAUSE_SOFT = 1
 _LOG_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING)
 _ERRORS: dict[str, type[Exception]] = {
     "QN_INVALID_ARGUMENT": ValueError,
@@ -58,7 +61,15 @@ def _load() -> list[Any]:
     except OSError as error:
         raise Error(f"The native library does not load: {error}") from None
     _ffi.cdef(declarations)
+    if sys.platform == "linux":
+        _end_threads_before_forks(llama)
     return libraries
+
+
+def _end_threads_before_forks(llama: Path) -> None:
+    """A child inherits GNU OpenMP's pool without its threads, and would wait for them for ever."""
+    if pause := getattr(ctypes.CDLL(str(llama)), "omp_pause_resource_all", None):
+        os.register_at_fork(before=lambda: pause(_OMP_PAUSE_SOFT))
 
 
 def _text(string: Any) -> str:

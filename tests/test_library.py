@@ -77,3 +77,18 @@ def test_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"qwen3next-ggml {qn.__version__}\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks by default")
+def test_a_forked_child_and_its_parent_both_go_on(light_path):
+    script = """
+import os, signal, sys, qwen3next_ggml as qn
+model = qn.Model(sys.argv[1], "cpu", n_threads=2, n_ctx=64)
+run = lambda: model.generate("abc", max_tokens=2, temperature=0).tokens
+expected = run()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(run() != expected)
+assert os.wait()[1] == 0 and run() == expected
+"""
+    subprocess.run([sys.executable, "-c", script, light_path], check=True)

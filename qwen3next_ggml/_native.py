@@ -77,21 +77,21 @@ def _text(string: Any) -> str:
     return str(data, "utf-8", "backslashreplace")
 
 
-def _message(string: Any) -> str:
-    """Messages may quote a file, whose bytes must not drive the terminal."""
-    return printable(_text(string).strip())
-
-
 def _check(status: int) -> None:
-    """Passes on what the last call logged, and raises if it failed."""
+    """Passes on what the last call logged, and raises if it failed.
+
+    Messages may quote a file, whose bytes must not drive the terminal.
+    """
     lib = _lib()
-    reason = _message(lib.qn_last_error()) if status else ""
+    reason = _text(lib.qn_last_error()).strip() if status else ""
     level = _ffi.new("qn_log_level*")
     while line := lib.qn_next_log(level):
-        _log.log(_LOG_LEVELS[level[0]], "%s", _message(line))
+        _log.log(_LOG_LEVELS[level[0]], "%s", printable(_text(line).strip()))
     if status:
         name = str(_ffi.string(_ffi.cast("qn_status", status)))
-        raise _ERRORS.get(name, Error)(reason)
+        # A device's message may give a command on a line of its own, and quotes no file.
+        lines = reason.split("\n") if name == "QN_DEVICE_ERROR" else [reason]
+        raise _ERRORS.get(name, Error)("\n".join(map(printable, lines)))
 
 
 def _enum(prefix: str, name: str) -> int:

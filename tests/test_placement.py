@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import qwen3next_ggml as qn
@@ -43,3 +45,9 @@ def test_cuda_without_our_kernels_is_reported_once(machine, caplog):
     qn.devices()
     _placement.device_list("auto")
     assert ["pip cache remove" in message for message in caplog.messages] == [True]
+
+
+def test_a_missing_back_end_gets_a_command_that_can_be_pasted(light_path):
+    absent = "hip" if sys.platform == "darwin" else "metal"
+    with pytest.raises(qn.DeviceError, match=r"\n +pip cache remove"):
+        qn.Model(light_path, absent)

@@ -1,8 +1,13 @@
 """Which devices there are, and which of them a model goes on."""
 
+import contextlib
 import functools
 import logging
+import re
+import sys
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from . import _native
 from ._native import Device
@@ -15,7 +20,8 @@ def devices() -> list[Device]:
     found = _native.devices()
     if any(_kind(device.name) == "cuda" and not device.tuned for device in found):
         _warn_of_missing_cuda_kernels()
-    return found
+    # ggml gives the CPU's total as free.
+    return [replace(d, free_bytes=_free_ram()) if d.name == "cpu" else d for d in found]
 
 
 def device_list(device: str | Sequence[str], rpc: str | Sequence[str] = ()) -> list[str]:
@@ -44,6 +50,19 @@ def default_ubatch(names: Sequence[str], experts_in_ram: bool) -> int:
     if not any(_kind(name) in ("cuda", "hip") for name in names):
         return 512
     return 4096 if experts_in_ram else 2048
+
+
+def _free_ram() -> int:
+    """What can be had without swapping; zero if the system does not say."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if found := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
+                return int(found[1]) * 1024
+        return 0
+    else:
+        import psutil
+
+        return int(psutil.virtual_memory().available)
 
 
 def _kind(name: str) -> str:

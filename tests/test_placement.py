@@ -51,3 +51,8 @@ def test_a_missing_back_end_gets_a_command_that_can_be_pasted(light_path):
     absent = "hip" if sys.platform == "darwin" else "metal"
     with pytest.raises(qn.DeviceError, match=r"\n +pip cache remove"):
         qn.Model(light_path, absent)
+
+
+def test_the_cpus_free_memory_is_measured():
+    (cpu,) = (device for device in qn.devices() if device.name == "cpu")
+    assert 0 < cpu.free_bytes < cpu.total_bytes

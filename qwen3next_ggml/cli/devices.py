@@ -21,8 +21,6 @@ def run(args: argparse.Namespace) -> int:
         free, total = (
             f"{size / 2**30:.1f} GiB" for size in (device.free_bytes, device.total_bytes)
         )
-        if device.name == "cpu" and device.free_bytes == device.total_bytes:
-            free = "-"  # ggml does not measure it
         kernels = f"tuned ({device.tuned})" if device.tuned else "portable"
         rows.append((device.name, kernels, free, total, device.description))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -79,6 +79,8 @@ class Generation:
             self.finish_reason = "stop"
         elif final:
             self.finish_reason = "length"
+        if self.finish_reason:
+            self._sampler.close()  # it may hold megabytes, and a batch keeps thousands of us
         return piece
 
     def reply(self) -> Reply:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import logging
 import os
 import threading
 import weakref
@@ -19,15 +20,18 @@ from ._prompts import Prompt, Prompter, TemplateOptions
 from ._reply import Reply
 from ._state.sequence import Progress, TokenSequence
 from .chat import Message
-from .errors import ModelFileError
+from .errors import DeviceError, ModelFileError
 from .session import Session
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_log = logging.getLogger(__package__)
+
 KERNELS = ("auto", "portable", "chunked", "fused")
 KV_TYPES = ("f16", "q8_0")
 MAX_THREADS = 512  # ggml's limit
+MAX_SLOTS = 1024  # in one native context
 LONGEST_CONTEXT = 262_144  # of any published model; what fitting assumes for n_ctx=0
 CHECKPOINT_BYTES = 1 << 30
 CHECKPOINT_INTERVAL = 2048
@@ -117,15 +121,12 @@ class Model(TextSource):
             raise TypeError("prompts must be a list of prompts, not one string")
         n_parallel = _checks.integer("n_parallel", n_parallel, 1)
         generations = [self._generation(prompt, options) for prompt in prompts]
-        if generations:
-            width = min(n_parallel, len(generations), self._options.n_ubatch)
-            n_ctx = max(len(generation.prompt) + generation.limit for generation in generations)
-            # Only the forks between prompts are ever returned to, so no interval falls due.
-            sequence = self._sequence(
-                replace(self._options, n_ctx=n_ctx, n_slots=width + 1), interval=n_ctx
-            )
-            with sequence.context:
-                run_batch(generations, sequence)
+        width = min(n_parallel, len(generations), self._options.n_ubatch, MAX_SLOTS - 1)
+        while width and not self._run_batch(generations, width):
+            width //= 2
+        if not width:  # fitting leaves room for one session, and a batch needs two slots
+            for generation in generations:
+                collections.deque(self._run(generation), maxlen=0)
         return [generation.reply() for generation in generations]
 
     def session(
@@ -170,6 +171,22 @@ class Model(TextSource):
             yield from session._run(generation)
         finally:
             self._idle.append(session)
+
+    def _run_batch(self, generations: Sequence[Generation], width: int) -> bool:
+        """Returns False, with nothing generated, if `width` sequences do not fit in memory."""
+        n_ctx = max(len(generation.prompt) + generation.limit for generation in generations)
+        options = replace(self._options, n_ctx=n_ctx, n_slots=width + 1)
+        try:
+            # Only the forks between prompts are ever returned to, so no interval falls due.
+            sequence = self._sequence(options, interval=n_ctx)
+            with sequence.context:
+                run_batch(generations, sequence)
+        except DeviceError as error:
+            if any(generation.tokens for generation in generations):
+                raise
+            _log.warning("A batch of %d does not fit, so a narrower one follows. %s", width, error)
+            return False
+        return True
 
     def _sequence(
         self, options: ContextOptions, budget: int | None = None, interval: int | None = None

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import qwen3next_ggml as qn
+from qwen3next_ggml import _native
 from qwen3next_ggml._generation import Generation
 
 from .models import random_tokens
@@ -67,3 +68,20 @@ def test_a_wrong_prompt_fails_before_any_work(model, monkeypatch):
         with pytest.raises(error):
             model.generate_batch(prompts)
     assert steps == []
+
+
+@pytest.mark.parametrize(("room", "width"), [(4, 2), (1, 1)])
+def test_a_batch_narrows_until_it_fits(model, monkeypatch, caplog, room, width):
+    def open_context(context, native, options):
+        if options.n_slots > room:
+            raise qn.DeviceError("too little memory")
+        opener(context, native, options)
+
+    prompts, options = ["a", "b", "c", "d"], {"max_tokens": 3, "temperature": 0, "ignore_eos": True}
+    expected = [reply.tokens for reply in model.generate_batch(prompts, **options)]
+    opener = _native.Context.__init__
+    monkeypatch.setattr(_native.Context, "__init__", open_context)
+    steps = record_steps(monkeypatch)
+    assert [reply.tokens for reply in model.generate_batch(prompts, **options)] == expected
+    assert max(sequences for _, sequences in steps) == width
+    assert "too little memory" in caplog.text

@@ -31,9 +31,10 @@ class Prompter:
         self.tokenizer = Tokenizer(model)
 
     def tokens(self, prompt: Prompt, options: TemplateOptions) -> list[int]:
-        self.tokenizer.require()
+        self.tokenizer.require_open()
         info = self.model.info
         if _is_chat(prompt):
+            self.tokenizer.require()
             template, messages, variables = self._template_inputs(prompt, options)
             guard = self._control_tokens.guard
             text = chat.render(template, guard(messages), self._special_names | guard(variables))

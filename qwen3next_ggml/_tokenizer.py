@@ -13,16 +13,17 @@ from .errors import ModelFileError
 class Tokenizer:
     def __init__(self, model: _native.Model) -> None:
         self._model = model
-        self.describe = functools.cache(model.token)
+        self.describe = functools.cache(model.token if model.info.has_tokenizer else _textless)
+
+    def require_open(self) -> None:
+        if self._model.closed:
+            raise ValueError("the model is closed")
 
     def require(self) -> None:
         """Raises unless text can be used."""
-        if self._model.closed:
-            raise ValueError("the model is closed")
+        self.require_open()
         if not self._model.info.has_tokenizer:
-            raise ModelFileError(
-                "This model's file has no tokenizer, so it takes token ids only: use Session.eval."
-            )
+            raise ModelFileError("This model's file has no tokenizer, so it takes token ids only.")
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         if not isinstance(text, str):
@@ -47,6 +48,10 @@ class Tokenizer:
         spellings = {self.decode([token], special=True): token for token in tokens}
         spellings.pop("", None)
         return spellings
+
+
+def _textless(token: int) -> _native.TokenInfo:
+    return _native.TokenInfo(b"", control=False, ends_generation=False)
 
 
 def token_ids(tokens: Iterable[int], n_vocab: int) -> list[int]:

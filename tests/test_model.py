@@ -41,6 +41,9 @@ def test_control_tokens_can_be_left_alone(model):
 def test_a_file_without_a_tokenizer_takes_ids(tmp_path):
     with qn.Model(make_model(tmp_path / "m.gguf", tokenizer=False), "cpu") as model:
         assert np.isfinite(model.session(16).eval([1, 2, 3])).all()
+        (reply,) = model.generate_batch([[1, 2, 3]], max_tokens=2, temperature=0)
+        assert (reply.text, len(reply.tokens)) == ("", 2)
+        assert reply.tokens[0] == model.session(16).eval([1, 2, 3]).argmax()
         for call in (model.tokenize, model.generate):
             with pytest.raises(qn.ModelFileError, match="no tokenizer"):
                 call("text")

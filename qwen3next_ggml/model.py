@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Literal
 
 from . import _checks, _native, _placement, _sampling
 from ._batch import run_batch
+from ._choices import KERNELS, KV_TYPES, MAX_THREADS
 from ._cores import default_threads
 from ._generation import Generation, Options, Pieces, TextSource, check_names
 from ._native import ContextOptions, ModelInfo
@@ -28,9 +29,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__package__)
 
-KERNELS = ("auto", "portable", "chunked", "fused")
-KV_TYPES = ("f16", "q8_0")
-MAX_THREADS = 512  # ggml's limit
 MAX_SLOTS = 1024  # in one native context
 LONGEST_CONTEXT = 262_144  # of any published model; what fitting assumes for n_ctx=0
 CHECKPOINT_BYTES = 1 << 30

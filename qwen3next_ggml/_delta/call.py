@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
+from .._choices import KERNELS
 from .._cores import default_threads
 from .._native import DeltaShape
 from .._placement import device_list
 from .arrays import Array, Cuda, Ram, device_of
 
 INPUTS = ("q", "k", "v", "g", "beta")
-_KERNELS = ("auto", "portable", "chunked", "fused")
 _OPTIONAL = ("initial_state", "d_state")
 
 _default_threads = functools.cache(default_threads)  # finding it takes longer than a small call
@@ -37,7 +37,7 @@ class Call:
         self.arrays = {name: self.space.view(name, x) for name, x in given.items()}
         self.normalize = bool(normalize)
         self.device = _choose_device(device, home)
-        self.kernels = _checks.choice("kernels", kernels, _KERNELS)
+        self.kernels = _checks.choice("kernels", kernels, KERNELS)
         self.n_threads = (
             _default_threads() if n_threads is None else _checks.integer("n_threads", n_threads, 1)
         )

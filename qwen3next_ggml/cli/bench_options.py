@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._choices import KERNELS, KV_TYPES, MAX_THREADS
 from .._peer import LOAD_MODES
 from ..bench.cases import FIT
 from ..bench.fields import FLAGS
 from ..bench.synthetic import MIXES, SHAPES
-from ..model import KERNELS, KV_TYPES, MAX_THREADS
 
 FORMATS = ("md", "csv", "json", "jsonl", "sql")
 

@@ -4,6 +4,8 @@ import argparse
 import re
 from typing import Any
 
+from .._choices import KERNELS, KV_TYPES
+
 ALL_LAYERS = 9999
 
 
@@ -20,7 +22,7 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--kernels",
         default="auto",
-        choices=("auto", "portable", "chunked", "fused"),
+        choices=KERNELS,
         help="auto (default) is tuned where possible; the others use stock ggml ops only",
     )
     add(
@@ -73,7 +75,7 @@ def add_cache_arguments(parser: argparse.ArgumentParser) -> None:
             dest=f"type_{letter}",
             type=str.lower,
             default="f16",
-            choices=("f16", "q8_0"),
+            choices=KV_TYPES,
             help=f"type of the KV cache's {what} (default: f16)",
         )
 

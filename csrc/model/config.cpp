@@ -92,7 +92,7 @@ std::vector<bool> read_layer_kinds(const Keys& keys, const GgufFile& file) {
     return is_delta;
 }
 
-DeltaHeads read_delta_heads(const Keys& keys, bool tiled) {
+DeltaHeads read_delta_heads(const Keys& keys, bool usually_tiled) {
     DeltaHeads heads{};
     heads.n_key = keys.integer("ssm.group_count", 1, kMaxHeads);
     heads.n_value = keys.integer("ssm.time_step_rank", 1, kMaxHeads);
@@ -101,7 +101,8 @@ DeltaHeads read_delta_heads(const Keys& keys, bool tiled) {
     keys.require_divides("ssm.group_count", heads.n_key, "ssm.time_step_rank", heads.n_value);
     keys.require_divides("ssm.time_step_rank", heads.n_value, "ssm.inner_size", value_width);
     heads.value_dim = value_width / heads.n_value;
-    heads.tiled = tiled;
+    // Ollama records the order of the value heads; llama.cpp goes by the architecture.
+    heads.tiled = keys.file.number(keys("ssm.v_head_reordered")).value_or(usually_tiled) != 0;
     return heads;
 }
 
@@ -157,12 +158,16 @@ Config read_config(const GgufFile& file) {
     config.n_ctx_train = keys.integer("context_length", 1, INT_MAX);
     config.eps = keys.positive("attention.layer_norm_rms_epsilon");
     config.is_delta = read_layer_kinds(keys, file);
-    config.delta = read_delta_heads(keys, /*tiled=*/name != "qwen3next");
+    config.delta = read_delta_heads(keys, /*usually_tiled=*/name != "qwen3next");
     config.conv_kernel = keys.integer("ssm.conv_kernel", 2, kMaxConvKernel);
     config.attention = read_attention_heads(keys, config);
     if (name == "qwen35") {
         config.dense_width = keys.largest("feed_forward_length", 0, kMaxWidth, 0);
         return config;
+    }
+    if (metadata.number(keys("norm_top_k_prob")) == 0.0) {
+        throw metadata.error("leaves its chosen experts' weights unnormalised (",
+                             keys("norm_top_k_prob"), "), which is not supported.");
     }
     config.n_expert = keys.integer("expert_count", 1, kMaxExperts);
     config.n_expert_used =

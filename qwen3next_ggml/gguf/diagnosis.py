@@ -34,7 +34,7 @@ def check(
             findings.append(finding)
     except UnusableFileError as error:
         return list(error.findings)
-    for note in _beyond_ggml(model):
+    for note in _beyond_llama_cpp(model):
         log.warning("%s", note)
     return findings
 
@@ -48,8 +48,8 @@ def diagnose(path: str | os.PathLike[str]) -> str | None:
     return "\n".join(finding.message for finding in remaining if not finding.repairable) or None
 
 
-def _beyond_ggml(model: ModelFiles) -> Iterator[str]:
-    """What the format allows, and so is no fault, but our version of ggml cannot load."""
+def _beyond_llama_cpp(model: ModelFiles) -> Iterator[str]:
+    """What the format allows, and so is no fault, but our version of llama.cpp cannot run."""
     path = model.shards[0].path
     tensors = model.tensors.values()
     if newer := [f"{t.name} (type {t.type})" for t in tensors if t.type not in TYPES]:
@@ -58,5 +58,12 @@ def _beyond_ggml(model: ModelFiles) -> Iterator[str]:
             f"{listing(newer)}. They come from a newer llama.cpp or from a fork."
         )
     metadata = model.header.metadata
+    order = model.key("ssm.v_head_reordered")
+    recorded = model.is_qwen and order in metadata and metadata[order].kind == Kind.BOOL
+    if recorded and metadata[order].decode() == (model.architecture == "qwen3next"):
+        yield printable(
+            f"{path} orders its value heads unusually for its architecture ({order}). This engine "
+            "and Ollama follow that key, but llama.cpp ignores it and gives wrong results."
+        )
     if nested := [key for key, value in metadata.items() if value.item_kind == Kind.ARRAY]:
         yield printable(f"{path} has nested arrays, which llama.cpp refuses: {listing(nested)}.")

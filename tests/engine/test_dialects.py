@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gguf.constants import GGUFValueType as Kind
 
+from qwen3next_ggml import gguf
 from qwen3next_ggml._quantize import dequantize, quantize
 from qwen3next_ggml.gguf.shards import shard_paths
 from qwen3next_ggml.selftest.files import Stored
@@ -64,6 +65,26 @@ def test_llama_cpp_reads_these_dialects_alike(tmp_path, architecture, dialect):
     expected = peer_logits(draft.write(tmp_path / "plain.gguf"), TOKENS)
     actual = peer_logits(dialect(draft).write(tmp_path / "dialect.gguf"), TOKENS)
     np.testing.assert_allclose(actual, expected, atol=5e-3)
+
+
+def test_ollamas_key_for_the_order_of_value_heads_is_followed(tmp_path, device, caplog):
+    draft = random()
+    expected = run(draft.write(tmp_path / "plain.gguf"), device)
+    relabelled = random("qwen35moe")
+    relabelled.tensors = dict(draft.tensors)
+    for key in [key for key in draft.tensors if "ssm_ba" in key]:
+        both = relabelled.tensors.pop(key)
+        rows = both.rows.reshape(draft.shapes.key_heads, 2, -1, both.rows.shape[-1])
+        for index, role in enumerate(["ssm_beta", "ssm_alpha"]):
+            part = Stored(both.type, np.concatenate(rows[:, index]))
+            relabelled.tensors[key.replace("ssm_ba", role)] = part
+
+    usual = relabelled.set(".ssm.v_head_reordered", True).write(tmp_path / "usual.gguf")
+    assert not np.allclose(run(usual, device), expected, atol=0.01)
+    assert gguf.check(usual) == [] and not caplog.messages
+    grouped = relabelled.set(".ssm.v_head_reordered", False).write(tmp_path / "grouped.gguf")
+    np.testing.assert_array_equal(run(grouped, device), expected)
+    assert gguf.check(grouped) == [] and "llama.cpp ignores it" in caplog.text
 
 
 def test_tied_embeddings(tmp_path, device):

@@ -107,6 +107,11 @@ def test_hadamard_transforms_are_refused(tmp_path):
     assert "prism.hadamard" in refusal(path)
 
 
+def test_unnormalised_experts_are_refused(tmp_path):
+    path = narrow().set(".norm_top_k_prob", False).write(tmp_path / "m.gguf")
+    assert "norm_top_k_prob" in refusal(path)
+
+
 VOCABULARY_FAULTS = {
     "duplicate token": ("tokens", lambda tokens: [*tokens[:-1], tokens[0]]),
     "empty tokens": ("tokens", lambda tokens: ["", "", *tokens[2:]]),

@@ -29,10 +29,13 @@ ggml_context_ptr make_context(size_t n_tensors, size_t graph_nodes) {
 }
 
 Error out_of_memory(const Device& device, const std::string& purpose, uint64_t needed_bytes) {
+    // ggml gives the CPU's total as free, which would only mislead.
+    const std::string advice =
+        device.is_cpu() ? ". Use"
+                        : join(", ", human_bytes(device.free_bytes()),
+                               " free. Keep experts in RAM with n_cpu_moe (-ncmoe), or use");
     return Error(QN_DEVICE_ERROR, device.name, " has too little memory for ", purpose, ": ",
-                 human_bytes(needed_bytes), " needed, ", human_bytes(device.free_bytes()),
-                 " free. ",
-                 device.is_cpu() ? "Use" : "Keep experts in RAM with n_cpu_moe (-ncmoe), or use",
+                 human_bytes(needed_bytes), " needed", advice,
                  " a smaller context or micro-batch.");
 }
 

@@ -51,9 +51,8 @@ bool set_up(const void* kernel) {
                                int(gpu.shared_bytes - attributes.sharedSizeBytes)),
           "grant a kernel its shared memory");
     // Kernels that divide a multiprocessor's cache differently cannot share it.
-    if (!std::getenv("NO_CARVEOUT"))
-        check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
-              "grant a kernel its shared memory");
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
+          "grant a kernel its shared memory");
     // Code that was compiled for an older GPU has no wait in it, whichever GPU runs it.
     return known[key] = gpu.capability >= 90 && attributes.ptxVersion >= 90;
 }

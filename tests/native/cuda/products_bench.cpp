@@ -60,12 +60,6 @@ public:
                 p.y = {y_.data(), p.y.stride + round_up(w->matrix().n_out, 8)};
             }
             if (weights[0] == &out_) p.input.norm = nullptr, p.residual = {x_.data(), kEmbd};
-            const int ahead = knob("AHEAD", 0);
-            if ((ahead / 10 == 1 && weights[0] == &out_) || (ahead / 10 == 2 && weights[0] == &router_)) {
-                const int next = (layer + 1) % kLayers;
-                p.ahead.ranges[0] = {qkv_.matrix(next).data, uint32_t(qkv_.expert_bytes())};
-                if (ahead % 10) p.ahead.ranges[1] = {z_.matrix(next).data, uint32_t(z_.expert_bytes())};
-            }
             p.input.x.stride = p.matrices[0].n_in;
             launch_projection(p, workspace_.data(), stream);
         };

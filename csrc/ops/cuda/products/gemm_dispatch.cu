@@ -15,7 +15,8 @@ __global__ void __launch_bounds__(kDispatchWarps* kWarp)
     start_next_grid();
     wait_for_inputs();
     if (token >= m.input.n_tokens) return;
-    const Choice choice = fill_slots(m, token);
+    __shared__ Shortlist shortlists[kDispatchWarps];
+    const Choice choice = fill_slots(m, token, shortlists[warp_index()]);
     const int pair = token * m.n_slots() + slot;
     if (slot < m.n_slots()) d.weights[pair] = choice.value / Dispatch::kShrink;
     if (slot >= m.n_used) return;

@@ -1,297 +1,283 @@
-// The heart of the vector form: a block multiplies some tiles of rows by a few tokens.
+// The heart of the vector form: a block multiplies some rows by one token.
 //
-// What counts is the time from the previous kernel's end to this one's. So the rows are in shared
-// memory by then, and warps split their chunks: each loads and converts only its own inputs, no
-// barrier stands before the products, and the norm's factor, which needs the whole token, is
-// applied to the sums.
+// What counts is the time from the previous kernel's end to this one's, and a lone warp takes about
+// five cycles an instruction. So whatever can be done before the wait is: the rows are in shared
+// memory, and the branch on their format is taken. Warps split the chunks, not the rows. Each then
+// loads and converts only its own inputs, with no barrier before the products; the norm's factor,
+// which needs the whole token, is applied to the sums. One more warp, the helper, does the rest: it
+// chooses experts, fetches the rows, and adds up the terms that the others leave.
 #pragma once
 
+#include <type_traits>
+
 #include "ops/cuda/hopper.cuh"
-#include "ops/cuda/products/formats.cuh"
-#include "ops/cuda/products/gemv.h"
-#include "ops/cuda/products/gemv_input.cuh"
+#include "ops/cuda/products/gemv_tile.cuh"
 
 namespace qn::cuda::gemv {
 
-inline constexpr int kNoType = -1;  // of an empty tile
+// A team's rows.
+struct Strip {
+    const Matrix& matrix;
+    const Staging& staging;
+    int offset;  // among the block's weights
+    int first_row, most_rows;
 
-// What the products need to know of a tile.
-struct alignas(16) Staged {
-    int type;
-    int offset, pitch;  // of its rows in shared memory
-    int n_rows;
-    const uint8_t* rows;
-    int row_bytes, segment_bytes;
+    __device__ __forceinline__ int n_rows() const {
+        return min(most_rows, matrix.n_out - first_row);
+    }
 };
 
-// Up to kTileRows consecutive rows of one matrix. It lives in shared memory.
-struct Tile : Staged {
-    int n_in;
-    int output;  // for the kernel's own use
-    Barrier arrival;
-};
-static_assert(sizeof(Tile) == kTileBytes);
-
-struct Input {
+// A warp's input, and where its products go: to the sums from first_sum on, at the team's terms.
+struct Task {
     const float* x;
-    int64_t stride;
-    int n_tokens;
     const float* norm;
-    float factor = 1;  // of the products
+    int first_sum, first_term;
+    const float* factor = nullptr;  // in shared memory by the time that the rows are
 };
 
 class Block {
 public:
-    __device__ __forceinline__ explicit Block(const Layout& layout)
+    // A block-wide barrier.
+    __device__ __forceinline__ Block(const Layout& layout, const Codebooks* books)
         : layout_(layout), warp_(uniform(warp_index())) {
-        team_ = warp_ * layout.team_reciprocal >> 8;
-        member_ = warp_ - team_ * layout.team_warps;
-    }
-
-    __device__ __forceinline__ int warp() const { return warp_; }
-    __device__ __forceinline__ int team() const { return team_; }
-    __device__ __forceinline__ static Tile& tile(int i) { return dynamic_shared<Tile>()[i]; }
-
-    // One thread for each tile calls this, and a barrier must follow. A tile may be empty.
-    __device__ __forceinline__ void describe(int i, const Matrix& m, int pitch, int offset,
-                                             int expert, int first_row, int most_rows,
-                                             int output) const {
-        Tile& t = tile(i);
-        t.type = min(most_rows, m.n_out - first_row) > 0 ? m.type : kNoType;
-        t.offset = layout_.weights + offset, t.pitch = pitch;
-        t.n_rows = max(min(most_rows, m.n_out - first_row), 0);
-        t.rows = m.row(expert, first_row), t.row_bytes = m.row_bytes, t.n_in = m.n_in;
-        t.segment_bytes = layout_.team_warps * m.chunk_bytes, t.output = output;
         if constexpr (kHasCopyEngine) {
-            if (layout_.bulk) t.arrival.init(max(t.n_rows, 1)), publish_to_copy_engine();
+            if (layout.bulk && int(threadIdx.x) < layout.n_teams * layout.team_tiles) {
+                barriers()[threadIdx.x].init(1 << layout.log_copies);
+                publish_to_copy_engine();
+            }
         }
-    }
-
-    // Clears the sums and copies the codebooks. A barrier must follow.
-    __device__ __forceinline__ void prepare(const Codebooks* books) const {
 #pragma unroll 1
-        for (int i = layout_.sums + 16 * int(threadIdx.x); i < layout_.books;
-             i += 16 * blockDim.x) {
+        for (int i = layout.sums + 16 * int(threadIdx.x); i < layout.books; i += 16 * blockDim.x) {
             at<uint4>(shared(i)) = {};
         }
-        if (books) copy_codebooks(books, shared(layout_.books));
+        if (books) copy_codebooks(books, shared(layout.books));
+        __syncthreads();
     }
 
-    // Weights don't depend on the previous kernel, so this starts to load them and only then calls
-    // wait(), which must call wait_for_inputs(). It ends with a barrier.
+    __device__ __forceinline__ bool is_helper() const { return warp_ == 0; }
+    __device__ __forceinline__ int team() const {
+        return layout_.n_teams > 1 ? (warp_ - 1) / layout_.team_warps : 0;
+    }
+
+    // A sum's terms. Sum -1 is that of the input's squares, if it has a norm.
+    __device__ __forceinline__ float* terms(int sum) const {
+        return &at<float>(shared(layout_.sums)) + (sum + 1) * layout_.terms;
+    }
+
+    // ---- The helper ----
+
+    // If the layout has room for it.
+    __device__ __forceinline__ Shortlist& shortlist() const {
+        return at<Shortlist>(shared(layout_.bytes));
+    }
+
+    // Delivers strip_of(team) to each team, and returns once all have finished. choose() is called
+    // when all else is ready, and gives lane i the expert of team i. wait() follows when the first
+    // rows are under way, and must call wait_for_inputs().
+    template <class StripOf, class Choose, class Wait>
+    __device__ __forceinline__ void serve(StripOf strip_of, Choose choose, Wait wait) const {
+        int experts = -1;
+        const auto expert_of = [&](int team) {
+            if (uniform(experts) < 0) experts = choose(), __syncwarp();
+            return __shfl_sync(kAllLanes, experts, team);
+        };
+        serve_segments(strip_of, expert_of, wait);
+    }
+
     template <class Wait>
-    __device__ __forceinline__ void multiply(const Input& in, Wait wait) const {
-        const int n_in = tile(team_).n_in;
+    __device__ __forceinline__ void serve(const Strip& strip, Wait wait) const {
+        serve_segments([&](int) { return strip; }, [](int) { return 0; }, wait);
+    }
+
+    // Of two sums and of the squares, in a fixed order.
+    __device__ __forceinline__ float3 totals(const float* a, const float* b) const {
+        const float* squares = terms(-1);
+        float3 total = {};
+        int i = 0;
 #pragma unroll 1
-        for (int segment = 0; segment < layout_.n_segments; ++segment) {
-            const int chunk = segment * layout_.team_warps + member_, first = chunk * kChunk;
-            fetch(segment);
-            const auto load_norm = [&] {
-                return Values::load(in.norm + first, in.norm ? n_in - first : 0);
+        do {
+            const auto eight = [&](const float* p) {
+                const float4 u = at<float4>(p + i), v = at<float4>(p + i + 4);
+                return ((u.x + u.y) + (u.z + u.w)) + ((v.x + v.y) + (v.z + v.w));
             };
-            Values norm = load_norm();
-            const float* x = in.x + first;
-            if (segment == 0) wait();
-            if (!is_bulk()) cp_async_wait(), __syncthreads();
-#pragma unroll 1
-            for (int token = 0; first < n_in; x += in.stride) {
-                multiply_token(token, segment, n_in - first, Values::load(x, n_in - first), in,
-                               norm);
-                if (++token == in.n_tokens) break;
-                norm = load_norm();  // as registers are too few to keep it
-            }
-            __syncthreads();
-        }
-    }
-
-    // The sums that a warp has for the rows of its k-th tile.
-    __device__ __forceinline__ float* sums(int token, int k, int warp) const {
-        const int group = token * (layout_.team_tiles + 1) + k;
-        return &at<float>(shared(layout_.sums)) + (group * layout_.n_warps() + warp) * kTileRows;
-    }
-
-    // Room for a float for each token and row of a tile.
-    __device__ __forceinline__ float* residual(int token, int i, int row) const {
-        return &at<float>(shared(layout_.residuals)) + (token * layout_.n_tiles() + i) * kTileRows +
-               row;
-    }
-
-    // A row's product and the token's sum of squares, over a team's warps in a fixed order.
-    __device__ __forceinline__ float2 totals(int token, int k, int team, int row) const {
-        const float* products = sums(token, k, team * layout_.team_warps) + row;
-        const float* squares = sums(token, layout_.team_tiles, 0);
-        float2 total = {};
-#pragma unroll
-        for (int i = 0; i < kMaxTeamWarps; ++i) {
-            if (i % 4 == 0 && i >= layout_.team_warps) break;
-            if (i < layout_.team_warps) {
-                total.x += products[i * kTileRows], total.y += squares[i * kTileRows];
-            }
-        }
+            total.x += eight(a), total.y += eight(b), total.z += eight(squares);
+        } while ((i += 8) < layout_.terms - 4);
         return total;
     }
 
+    // ---- The others ----
+
+    // A warp takes up to kChunks at once. Unless kNormed, the task has no norm. wait() must call
+    // wait_for_inputs().
+    template <int kChunks, bool kNormed, class Wait>
+    __device__ __forceinline__ void multiply(const Strip& strip, const Task& task,
+                                             Wait wait) const {
+        with_format(strip.matrix.type, [&](auto format) {
+            using F = decltype(format);
+            using Tile = std::conditional_t<F::kQuantized, QuantizedTile<F>, FloatTile<F>>;
+            multiply<F, Tile, kChunks, kNormed>(strip, task, wait);
+        });
+    }
+
 private:
+    enum Meeting { kArrived = 1, kFinished };
+
+    __device__ __forceinline__ bool is_bulk() const { return kHasCopyEngine && layout_.bulk; }
+
+    // Not __syncthreads(): warps meet from different places in the code.
+    __device__ __forceinline__ static void meet(Meeting why) { sync_group(why, int(blockDim.x)); }
+
     __device__ __forceinline__ static uint8_t* shared(int offset) {
         return dynamic_shared<uint8_t>() + offset;
     }
 
-    __device__ __forceinline__ bool is_bulk() const { return kHasCopyEngine && layout_.bulk; }
+    __device__ __forceinline__ uint8_t* weights() const { return shared(layout_.weights); }
 
-    // Starts to copy the 16-byte units that hold one segment of this team's rows.
-    __device__ __forceinline__ void fetch(int segment) const {
-        const int lane = lane_index();
+    // For each tile, in the order in which they are fetched: the teams take turns.
+    __device__ __forceinline__ static Barrier* barriers() { return dynamic_shared<Barrier>(); }
+
+    template <class StripOf, class ExpertOf, class Wait>
+    __device__ __forceinline__ void serve_segments(StripOf strip_of, ExpertOf expert_of,
+                                                   Wait wait) const {
 #pragma unroll 1
-        for (int i = team_; i < layout_.n_tiles(); i += layout_.n_teams) {
-            Tile& t = tile(i);
-            const int start = segment * t.segment_bytes;
-            const int bytes = min(t.segment_bytes, t.row_bytes - start);
-            if (bytes <= 0) continue;
-            // The copy engine takes a row from a lane; otherwise the whole warp copies it.
-            const int step = layout_.team_warps;
-#pragma unroll 1
-            for (int row = member_ + (is_bulk() ? lane * step : 0); row < t.n_rows; row += step) {
-                const uint8_t* from = t.rows + (row * t.row_bytes + start);
-                const int skew = int(uintptr_t(from) % 16), span = (skew + bytes + 15) & -16;
-                uint8_t* to = shared(t.offset + row * t.pitch);
-                if constexpr (kHasCopyEngine) {
-                    if (layout_.bulk) {
-                        t.arrival.arrive_expecting(span);
-                        copy_bytes(to, from - skew, span, t.arrival);
-                        break;
-                    }
-                }
-#pragma unroll 1
-                for (int j = 16 * lane; j < span; j += 16 * kWarp)
-                    cp_async(to + j, from - skew + j);
-            }
+        for (int segment = 0; segment < layout_.n_segments; ++segment) {
+            fetch(segment, strip_of, expert_of);
+            if (segment == 0) wait();
+            if (!is_bulk()) cp_async_commit(), cp_async_wait(), meet(kArrived);
+            meet(kFinished);
         }
-        if (!is_bulk()) cp_async_commit();
-        __syncwarp();
     }
 
-    // `size` inputs remain from this warp's chunk on.
-    __device__ __forceinline__ void multiply_token(int token, int segment, int size, Values x,
-                                                   const Input& in, const Values& norm) const {
-        const bool normed = in.norm != nullptr;
-        uint8_t* const scratch = shared(layout_.scratch + warp_ * layout_.scratch_bytes);
-        float squares = 0, unit = 0;
-        if (normed) {
-#pragma unroll
-            for (int i = 0; i < 8; ++i) squares += x.v[i] * x.v[i], x.v[i] *= norm.v[i];
-            squares = warp_sum(squares);
-            if (lane_index() == 0) *sums(token, layout_.team_tiles, warp_) += squares;
+    // A lane prepares a copy. The copy engine takes it from there, or else the whole warp does.
+    template <class StripOf, class ExpertOf>
+    __device__ __forceinline__ void fetch(int segment, StripOf strip_of, ExpertOf expert_of) const {
+        const int n_copies = layout_.n_teams * layout_.team_tiles << layout_.log_copies;
+#pragma unroll 1
+        for (int first = 0; first < n_copies; first += kWarp) {
+            const int index = first + lane_index(), turn = index >> layout_.log_copies;
+            const int copy = index - (turn << layout_.log_copies);
+            const int tile = int((float(turn) + 0.5f) * fast_reciprocal(float(layout_.n_teams)));
+            const int team = turn - tile * layout_.n_teams;
+            const Strip strip = strip_of(team);
+            const Matrix& m = strip.matrix;
+            const Staging& s = strip.staging;
+            const int row = tile * tile_rows(m) + copy * s.copy_rows;
+            const int n_rows = copy >> s.log_copies ? 0 : min(s.copy_rows, strip.n_rows() - row);
+            const int length = layout_.segment_chunks() * m.chunk_bytes, start = segment * length;
+            const int bytes = max(n_rows, 0) * min(length, m.row_bytes - start);
+            const uint8_t* from = m.row(0, strip.first_row + row) + start;
+            const int skew = int(uintptr_t(from) % 16),
+                      span = bytes > 0 ? (skew + bytes + 15) & -16 : 0;
+            const int to = strip.offset + tile * s.tile_bytes() + copy * s.pitch;
+            const int64_t expert_bytes = m.expert_bytes;  // whole units, so the skew stays
+            from += expert_of(team) * expert_bytes;
+            if constexpr (kHasCopyEngine) {
+                if (layout_.bulk) {
+                    if (index < n_copies) barriers()[turn].arrive_expecting(span);
+                    if (span > 0) copy_bytes(weights() + to, from - skew, span, barriers()[turn]);
+                    __syncwarp();
+                    continue;
+                }
+            }
+#pragma unroll 1
+            for (unsigned todo = __ballot_sync(kAllLanes, span > 0); todo; todo &= todo - 1) {
+                const auto theirs = [&](auto x) {
+                    return __shfl_sync(kAllLanes, x, __ffs(todo) - 1);
+                };
+                const auto* source =
+                    reinterpret_cast<const uint8_t*>(theirs(uintptr_t(from - skew)));
+                uint8_t* target = weights() + theirs(to);
+                const int end = theirs(span);
+#pragma unroll 4
+                for (int i = 16 * lane_index(); i < end; i += 16 * kWarp)
+                    cp_async(target + i, source + i);
+            }
         }
-        __syncwarp();
-        if (layout_.has_quantized) unit = at<Digits>(scratch).convert(x);
-        float* const floats = &at<float>(scratch + sizeof(Digits));
-        if (layout_.has_floats) x.store(floats);
-        __syncwarp();
+    }
 
-        float* out = sums(token, 0, warp_);
-        const int n_tiles = layout_.n_tiles();
+    template <class F, class Tile, int kChunks, bool kNormed, class Wait>
+    __device__ __forceinline__ void multiply(const Strip& strip, const Task& task,
+                                             Wait wait) const {
+        const Matrix& m = strip.matrix;
+        const Staging& s = strip.staging;
+        const int team = this->team(), member = warp_ - 1 - team * layout_.team_warps;
+        const int warp_chunks = kChunks == 1 ? 1 : layout_.warp_chunks,
+                  own_chunk = member * warp_chunks;
+        const int n_tiles = ceil_div(strip.n_rows(), Tile::kRows), own_row = Tile::own_row(s);
+        uint8_t* const scratch =
+            shared(layout_.scratch + (warp_ - 1) * warp_chunks * layout_.chunk_scratch);
+        float* const own_terms = terms(task.first_sum + own_row) + task.first_term + own_chunk;
 #pragma unroll 1
-        for (int i = team_, type = tile(i).type; type != kNoType;) {
-            with_format(ggml_type(type), [&](auto format) {
-                using F = decltype(format);
-                const int lane = opaque(lane_index()) & (kWarp - 1);
-                const auto operand = [&] {
-                    if constexpr (F::kQuantized) {
-                        return Operand<F>(at<Digits>(scratch), lane);
-                    } else {
-                        return at<Floats>(floats + 8 * lane);
-                    }
-                }();
+        for (int segment = 0; segment < layout_.n_segments; ++segment) {
+            const int chunk = segment * layout_.segment_chunks();
+            const int first = (chunk + own_chunk) * kChunk,
+                      size = min(m.n_in - first, warp_chunks * kChunk);
+            const auto staged = [&](int row) {
+                const int within = row & (s.copy_rows - 1),
+                          copy = (row << s.log_copies) / Tile::kRows;
+                const int address = int(uintptr_t(m.data)) + chunk * F::kChunkBytes +
+                                    (strip.first_row + row - within) % 16 * m.row_bytes;
+                return layout_.weights + strip.offset + copy * s.pitch +
+                       (address & (16 - F::kAlignment)) + within * m.row_bytes +
+                       own_chunk * F::kChunkBytes;
+            };
+            const int upper = opaque(staged(Tile::row(s, 0))),
+                      lower = opaque(staged(Tile::row(s, 1)));
+            Values weights[kChunks];
+#pragma unroll
+            for (int c = 0; c < kChunks && kNormed; ++c) {
+                weights[c] = task.norm
+                                 ? Values::load(task.norm + first + c * kChunk, size - c * kChunk)
+                                 : Values{{1, 1, 1, 1, 1, 1, 1, 1}};
+            }
+            const float* x = task.x + first;
+            if (segment == 0) wait();
+
+            Values inputs[kChunks];
+            float units[kChunks], squares = 0;
+#pragma unroll
+            for (int c = 0; c < kChunks; ++c)
+                inputs[c] = Values::load(x + c * kChunk, size - c * kChunk);
+#pragma unroll
+            for (int c = 0; c < kChunks && kNormed; ++c) squares += inputs[c].weigh(weights[c]);
+            if constexpr (kNormed) squares = warp_sum(squares);
+#pragma unroll
+            for (int c = kChunks - 1; c >= 0; --c) {
+                units[c] = Tile::keep(inputs[c],
+                                      scratch + min(c, warp_chunks - 1) * layout_.chunk_scratch);
+            }
+            if (kNormed && team == 0 && lane_index() == 0) terms(-1)[member] += squares;
+            is_bulk() ? __syncwarp() : meet(kArrived);
+
 #pragma unroll 1
-                do {
-                    Tile& t = tile(i);
-                    const Staged rows = t;
-                    i += layout_.n_teams;
-                    type = i < n_tiles ? tile(i).type : kNoType;
+            for (int c = 0; c < kChunks && c * kChunk < size && n_tiles > 0; ++c) {
+                const Tile tile(scratch + c * layout_.chunk_scratch, size - c * kChunk,
+                                &at<Codebooks>(shared(layout_.books)));
+                float unit = c == 0 ? units[0] : units[kChunks - 1], *term = own_terms + c;
+                typename Tile::Partials pending = {};
+                int turn = team, offset = c * F::kChunkBytes;
+                const auto add = [&](float sum, float before) { *term = before + unit * sum; };
+#pragma unroll 1
+                for (int k = 0; k < n_tiles;
+                     ++k, turn += layout_.n_teams, offset += s.tile_bytes()) {
                     if constexpr (kHasCopyEngine) {
-                        if (layout_.bulk) t.arrival.wait(segment);
+                        if (layout_.bulk) barriers()[turn].wait(segment);
                     }
-                    add_tile<F>(rows, segment, size, lane, operand,
-                                F::kQuantized ? in.factor * unit : in.factor, out);
-                    out += layout_.n_warps() * kTileRows;
-                } while (type == F::kType);
-            });
-        }
-    }
-
-    struct alignas(16) Floats {
-        float v[8];
-    };
-
-    template <class, class F>
-    __device__ __forceinline__ void add_tile(const Staged& t, int segment, int size, int lane,
-                                             const Operand<F>& x, float unit, float* out) const {
-        const Codebooks* books = &at<Codebooks>(shared(layout_.books));
-        const int quarter = own_quarter<F>(lane, size), start = int(uintptr_t(t.rows));
-        const auto staged = [&](int row) {
-            row = min(row, t.n_rows - 1);
-            const int skew =
-                (start + row * t.row_bytes + segment * t.segment_bytes) & (16 - F::kAlignment);
-            return shared(t.offset + row * t.pitch + member_ * F::kChunkBytes + skew);
-        };
-        const uint8_t *upper = staged(lane / 4), *lower = staged(lane / 4 + 8);
-        const auto decode = [&](const uint8_t* chunk, int half) {
-            if constexpr (F::kHasAcross) {
-                return F::decode_across(chunk, quarter, half);
-            } else {
-                return F::decode(chunk, quarter, half, books);
-            }
-        };
-        const bool odd = lane % 2;
-        float* const mine = out + lane / 4 + 8 * odd;
-        const float before = *mine;
-        float2 dot = {};
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const Group a = decode(upper, half), b = decode(lower, half);
-            const float gain = half ? 1.f / F::kSecondGain : 1.f;
-#pragma unroll
-            for (int i = 0; i < x.kParts / 2; ++i) {
-                const int part = half * x.kParts / 2 + i;
-                const int2 d = x.dots(part, a.q, b.q, -F::kZero * x.sums[part]);
-                dot.x += gain * a.scale[i] * float(d.x), dot.y += gain * b.scale[i] * float(d.y);
-                if constexpr (F::kHasMin) {
-                    dot.x -= a.min[i] * float(x.sums[part]),
-                        dot.y -= b.min[i] * float(x.sums[part]);
+                    if (task.factor && k == 0) unit *= *task.factor;
+                    const bool adds = k > 0 && own_row >= 0;
+                    const float before = adds ? *term : 0, sum = Tile::reduce(pending);
+                    pending = tile.multiply(shared(upper + offset), shared(lower + offset));
+                    if (adds) add(sum, before), term += Tile::kRows * layout_.terms;
                 }
+                const float before = own_row >= 0 ? *term : 0, sum = Tile::reduce(pending);
+                if (own_row >= 0) add(sum, before);
             }
+            meet(kFinished);
         }
-        // Even lanes collect the upper row and odd lanes the lower.
-        float sum = __shfl_xor_sync(kAllLanes, odd ? dot.x : dot.y, 1) + (odd ? dot.y : dot.x);
-        sum += __shfl_xor_sync(kAllLanes, sum, 2);
-        if (lane % 4 < 2) *mine = before + unit * sum;
-    }
-
-    template <class F>
-    __device__ __forceinline__ void add_tile(const Staged& t, int, int size, int lane,
-                                             const Floats& x, float factor, float* out) const {
-        const int first = member_ * kChunk + (8 * lane < size ? 8 * lane : 0);
-        const uint8_t* mine = shared(t.offset + first * F::kBytes);
-        float dots[kFloatTileRows] = {};
-#pragma unroll
-        for (int r = 0; r < kFloatTileRows; ++r) {
-            float w[8];
-            F::load(mine + min(r, t.n_rows - 1) * t.pitch, w);
-#pragma unroll
-            for (int i = 0; i < 8; ++i) dots[r] += w[i] * x.v[i];
-        }
-        // Each exchange halves the rows that a lane sums, until lanes 8r to 8r + 7 hold row r.
-        const auto fold = [&](float a, float b, int bit) {
-            return (lane & bit ? b : a) + __shfl_xor_sync(kAllLanes, lane & bit ? a : b, bit);
-        };
-        const float even = fold(dots[0], dots[2], 16), odd = fold(dots[1], dots[3], 16);
-        const float sum = warp_sum<8>(fold(even, odd, 8));
-        if (lane % 8 == 0) out[lane / 8] += factor * sum;
     }
 
     const Layout& layout_;
     const int warp_;
-    int team_, member_;
 };
 
 }  // namespace qn::cuda::gemv

@@ -9,50 +9,58 @@
 namespace qn::cuda::gemv {
 
 inline constexpr int kTileRows = 16, kFloatTileRows = 4;
-inline constexpr int kTileBytes = 48;  // of a tile's description
-inline constexpr int kMaxTeamWarps = 16, kMaxTiles = 32;
+// Warps that multiply; a block has one more, its helper. That many leave 72 registers to a thread,
+// and with fewer the decoders spill.
+inline constexpr int kMaxWarps = 27;
+inline constexpr int kWarpChunks = 2;  // the most that a warp takes at once
 
-// How a block divides its work and its shared memory. Tile i belongs to team i % n_teams, whose
-// warps take one chunk each. Rows with more chunks than that come in several segments.
+constexpr int tile_rows(const Matrix& m) { return m.quantized ? kTileRows : kFloatTileRows; }
+
+// How a matrix's tiles lie in shared memory. Each comes in 2^log_copies copies of consecutive rows,
+// `pitch` apart. Copies move 16-byte units, so each keeps the skew of its first row.
+struct Staging {
+    int log_copies, copy_rows, pitch;
+
+    constexpr int tile_bytes() const { return pitch << log_copies; }
+};
+
+// How a block divides its work and its shared memory. A team of warps takes n_rows of one matrix,
+// and each warp some chunks of them. Rows longer than that come in several segments.
 struct Layout {
     Layout() = default;
-    Layout(int n_teams, int team_warps, int team_tiles, int n_tokens, const Codebooks* books,
-           std::initializer_list<Matrix> matrices);
+    Layout(int n_teams, int team_warps, int warp_chunks, std::initializer_list<Matrix> matrices);
+
+    Staging stage(const Matrix& m, int n_rows);
+    // Call it once all matrices are staged. There are n_sums sums of n_terms each.
+    void finish(int n_sums, int n_terms, const Codebooks* books, int weight_bytes);
 
     constexpr int n_warps() const { return n_teams * team_warps; }
-    constexpr int n_tiles() const { return n_teams * team_tiles; }
+    constexpr int segment_chunks() const { return team_warps * warp_chunks; }
+    Grid grid(dim3 blocks, bool with_shortlist = false) const {
+        return {blocks, 32 * (n_warps() + 1), bytes + with_shortlist * sizeof(Shortlist)};
+    }
 
-    // From one of its rows to the next in shared memory.
-    int pitch(const Matrix& m) const;
-    // The decoders read up to a word past a row.
-    size_t bytes(int weight_bytes) const { return weights + weight_bytes + 16; }
-
-    int n_teams, team_warps, team_tiles, n_segments;
-    int team_reciprocal;  // 256 / team_warps, rounded up
-    // Offsets; the tiles come first.
-    int residuals, sums, books, scratch, weights;
-    int scratch_bytes;  // a warp's
-    bool has_quantized, has_floats;
+    int n_teams, team_warps, warp_chunks, n_segments;
+    int team_tiles, log_copies;  // the most of any matrix
+    int terms;  // from one sum to the next: whole eights, and four more against bank conflicts
+    int sums, books, scratch, weights, bytes;  // offsets; the tiles' barriers come first
+    int chunk_scratch;
     bool bulk;  // whether the copy engine fetches the rows
 };
 
+// A block takes some rows of one matrix.
 struct ProjectPlan {
     explicit ProjectPlan(const Projection& p);
 
-    // A block has up to `tiles` of a matrix. Its first are block `first_block`'s, and so on round.
-    struct Share {
-        int tiles, tile_rows, first_block, pitch;
-    };
-
     Layout layout;
-    Share shares[Projection::kMaxMatrices];
-    int n_blocks;
-    size_t shared_bytes;
+    int first_block[Projection::kMaxMatrices], n_blocks;
+    int block_rows[Projection::kMaxMatrices];
+    Staging stagings[Projection::kMaxMatrices];
 };
 
 void project(const Projection& p, void* stream);
 
-// What the experts' phases hand on.
+// What the experts' first phase hands to the second.
 struct Handover {
     Handover(const Mixture& m, void* workspace);
 
@@ -62,15 +70,13 @@ struct Handover {
     size_t bytes;
 };
 
-// The tiles of an experts' phase are all alike. Pitches are indexed like the matrices.
 struct ExpertPlan {
     static ExpertPlan up(const Mixture& m);
     static ExpertPlan down(const Mixture& m);
 
     Layout layout;
-    int tile_rows, tile_bytes;
-    int pitches[2][2];
-    size_t shared_bytes;
+    int block_rows, team_bytes;
+    Staging stagings[2][2];  // of gate and up, or of down alone; by kind
 };
 
 void experts_up(const Mixture& m, const Handover& h, void* stream);

@@ -7,58 +7,51 @@ namespace {
 
 __global__ void __launch_bounds__(kWarp)
     choose_kernel(const __grid_constant__ Mixture m, Choice* choices) {
+    __shared__ Shortlist shortlist;
     start_next_grid();
     wait_for_inputs();
-    const Choice choice = fill_slots(m, int(blockIdx.x));
+    const Choice choice = fill_slots(m, int(blockIdx.x), shortlist);
     if (lane_index() < m.n_slots()) choices[blockIdx.x * m.n_slots() + lane_index()] = choice;
 }
 
-__global__ void __launch_bounds__(kMaxTeamWarps* kWarp, 2)
+__global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     experts_up_kernel(const __grid_constant__ Mixture m, const __grid_constant__ ExpertPlan plan,
                       const __grid_constant__ Handover h) {
-    const ProductInput& in = m.input;
-    const Layout& layout = plan.layout;
-    const Block block(layout);
     const int slot = int(blockIdx.y), token = int(blockIdx.z), kind = slot == m.n_used;
-    const int first_row = int(blockIdx.x) * (layout.n_tiles() / 2) * plan.tile_rows;
-
-    // Tiles of gate and of up alternate. All but their expert is known before the wait.
-    block.prepare(in.books);
-    if (block.warp() == 0) {
-        const int i = lane_index(), row = first_row + i / 2 * plan.tile_rows;
-        const Matrix& matrix = i % 2 ? m.up[kind] : m.gate[kind];
-        if (i < layout.n_tiles()) {
-            block.describe(i, matrix, plan.pitches[i % 2][kind], i * plan.tile_bytes, 0, row,
-                           plan.tile_rows, slot * m.gate[Mixture::kRouted].n_out + row);
-        }
-        if (kind == Mixture::kRouted) {
-            const int64_t stride = matrix.expert_bytes;
-            wait_for_inputs();
-            // A slot ranks only as far as it needs, so the first ones keep memory busy meanwhile.
-            const int expert =
-                h.choices ? h.choices[token * m.n_slots() + slot].expert
-                          : __shfl_sync(kAllLanes, rank_experts(m, token, slot + 1).expert, slot);
-            if (i < layout.n_tiles()) block.tile(i).rows += expert * stride;
-        }
-    }
-    __syncthreads();
-
-    block.multiply({in.x[token], 0, 1, in.norm}, [] {
+    const int first_row = int(blockIdx.x) * plan.block_rows;
+    const int up_sums = round_up(plan.block_rows, kTileRows);
+    const auto strip_of = [&](int team) {
+        return Strip{(team ? m.up : m.gate)[kind], plan.stagings[team][kind],
+                     team * plan.team_bytes, first_row, plan.block_rows};
+    };
+    const auto wait = [] {
         wait_for_inputs();
         start_next_grid();  // only now: the second phase reads the choice before its own wait
-    });
+    };
+    const Block block(plan.layout, m.input.books);
+    if (!block.is_helper()) {
+        const Task task{m.input.x[token], m.input.norm, block.team() * up_sums, 0};
+        return block.multiply<kWarpChunks, true>(strip_of(block.team()), task, wait);
+    }
 
-    const int row = int(threadIdx.x % kTileRows);
-#pragma unroll 1
-    for (int k = int(threadIdx.x / kTileRows); 2 * k < layout.n_tiles();
-         k += 2 * layout.n_warps()) {
-        const Tile& tile = block.tile(2 * k);
-        if (row >= tile.n_rows) continue;
-        const bool two = layout.n_teams == 2;
-        const float2 gate = block.totals(0, two ? k : 2 * k, 0, row),
-                     up = block.totals(0, two ? k : 2 * k + 1, two, row);
-        const float factor = rms_factor(gate.y, tile.n_in, in.eps);
-        h.hidden[token * h.stride + tile.output + row] = silu(factor * gate.x) * factor * up.x;
+    const auto choose = [&] {
+        if (kind == Mixture::kShared) return 0;
+        const float* logits = m.logits[token];
+        wait();
+        if (h.choices) return h.choices[token * m.n_slots() + slot].expert;
+        return __shfl_sync(
+            kAllLanes, rank_experts(logits, m.n_experts, slot + 1, block.shortlist()).expert, slot);
+    };
+    block.serve(strip_of, choose, wait);
+
+    float* out = h.hidden + token * h.stride + slot * m.gate[Mixture::kRouted].n_out + first_row;
+#pragma unroll
+    for (int i = 0; i < 2 * kWarp; i += kWarp) {
+        const int row = i + lane_index();
+        if (row >= strip_of(0).n_rows()) return;
+        const float3 total = block.totals(block.terms(row), block.terms(up_sums + row));
+        const float factor = rms_factor(total.z, m.gate[0].n_in, m.input.eps);
+        out[row] = silu(factor * total.x) * factor * total.y;
     }
 }
 
@@ -69,10 +62,8 @@ void experts_up(const Mixture& m, const Handover& h, void* stream) {
     if (h.choices) launch(choose_kernel, {n_tokens, kWarp}, stream, m, h.choices);
     const ExpertPlan plan = ExpertPlan::up(m);
     const int width = std::max(m.gate[0].n_out, m.gate[1].n_out);
-    const dim3 blocks(ceil_div(width, plan.layout.n_tiles() / 2 * plan.tile_rows), m.n_slots(),
-                      n_tokens);
-    launch(experts_up_kernel, {blocks, plan.layout.n_warps() * kWarp, plan.shared_bytes}, stream, m,
-           plan, h);
+    const dim3 blocks(ceil_div(width, plan.block_rows), m.n_slots(), n_tokens);
+    launch(experts_up_kernel, plan.layout.grid(blocks, !h.choices), stream, m, plan, h);
 }
 
 }  // namespace qn::cuda::gemv

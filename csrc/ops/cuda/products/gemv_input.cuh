@@ -20,6 +20,14 @@ struct Values {
         return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
     }
 
+    // Multiplies by a norm's weights, and returns the sum of squares before that.
+    __device__ __forceinline__ float weigh(const Values& weights) {
+        float squares = 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) squares += v[i] * v[i], v[i] *= weights.v[i];
+        return squares;
+    }
+
     __device__ __forceinline__ void store(float* chunk) const {
         at<float4>(chunk + 4 * lane_index()) = make_float4(v[0], v[1], v[2], v[3]);
         at<float4>(chunk + 4 * lane_index() + kChunk / 2) = make_float4(v[4], v[5], v[6], v[7]);

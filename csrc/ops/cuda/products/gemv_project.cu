@@ -1,93 +1,55 @@
-// Projections of a few tokens. A block takes its share of every matrix, so that all have the same
-// mix of formats.
+// Projections of a few tokens.
 #include "ops/cuda/products/gemv.cuh"
 
 namespace qn::cuda::gemv {
 namespace {
 
-// Each block takes an equal part.
-__device__ __forceinline__ void look_ahead(const Lookahead::Range& range) {
-    if (range.bytes == 0) return;
-    const uint32_t part = range.bytes / gridDim.x / 16 * 16, first = blockIdx.x * part;
-    if constexpr (kHasCopyEngine) {
-        if (part > 0) prefetch_bytes(range.data + first, part);
-    }
-}
-
-// Describes this block's i-th tile.
-__device__ __forceinline__ void find_tile(const Block& block, const Projection& p,
-                                          const ProjectPlan& plan, int i) {
-    int offset = 0, rest = i;
-#pragma unroll 1
-    for (int j = 0; j < p.n_matrices; ++j) {
-        const ProjectPlan::Share& s = plan.shares[j];
-        const Matrix& m = p.matrices[j];
-        const int turn = int(blockIdx.x) - s.first_block;
-        const int first = (turn < 0 ? turn + plan.n_blocks : turn) * s.tiles * s.tile_rows;
-        const int rows = max(min(s.tiles * s.tile_rows, m.n_out - first), 0);
-        const int count = m.quantized ? ceil_div(rows, kTileRows) : ceil_div(rows, kFloatTileRows);
-        if (rest < count) {
-            const int row = first + rest * s.tile_rows;
-            return block.describe(i, m, s.pitch, offset + rest * s.tile_rows * s.pitch, 0, row,
-                                  s.tile_rows, p.offsets[j] + row);
-        }
-        rest -= count, offset += count * s.tile_rows * s.pitch;
-    }
-    block.describe(i, p.matrices[0], 0, 0, 0, 0, 0, 0);
-}
-
-__global__ void __launch_bounds__(kMaxTeamWarps* kWarp, 2)
+// Tokens are the grid's fastest dimension, so that all but one find the rows in L2.
+template <int kChunks>
+__global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     project_kernel(const __grid_constant__ Projection p, const __grid_constant__ ProjectPlan plan) {
     start_next_grid();
+    const int token = int(blockIdx.x), index = int(blockIdx.y + blockIdx.z * gridDim.y);
+    if (index >= plan.n_blocks) return;
+    int which = 0;
+#pragma unroll
+    for (int i = 1; i < Projection::kMaxMatrices; ++i) which += index >= plan.first_block[i];
+    const int first_row = (index - plan.first_block[which]) * plan.block_rows[which];
+    const Strip strip{p.matrices[which], plan.stagings[which], 0, first_row,
+                      plan.block_rows[which]};
     const ProductInput& in = p.input;
-    const Layout& layout = plan.layout;
-    const Block block(layout);
-    if (int(threadIdx.x) < layout.n_tiles()) find_tile(block, p, plan, int(threadIdx.x));
-    block.prepare(in.books);
-    __syncthreads();
-
-    // Half a warp finishes a tile. Residuals wait in shared memory, as registers are too few.
-    const auto for_own_rows = [&](auto visit) {
-        const int row = int(threadIdx.x % kTileRows);
-#pragma unroll 1
-        for (int i = int(threadIdx.x / kTileRows); i < layout.n_tiles();
-             i += 2 * layout.n_warps()) {
-            if (row >= block.tile(i).n_rows) continue;
-            const int output = block.tile(i).output + row;
-#pragma unroll 1
-            for (int token = 0; token < in.n_tokens; ++token) visit(token, i, row, output);
-        }
-    };
-    block.multiply({in.x.data, in.x.stride, in.n_tokens, in.norm}, [&] {
-        wait_for_inputs();
-        if (p.residual.data) {
-            for_own_rows([&](int token, int i, int row, int output) {
-                cp_async<4>(block.residual(token, i, row), p.residual[token] + output);
-            });
-            cp_async_commit();
-        }
-    });
-
-    cp_async_wait();
-    for_own_rows([&](int token, int i, int row, int output) {
-        const int k = i >> (layout.n_teams - 1), team = i & (layout.n_teams - 1);
-        const float2 total = block.totals(token, k, team, row);
-        const float factor = in.norm ? rms_factor(total.y, p.matrices[0].n_in, in.eps) : 1;
-        p.y[token][output] =
-            (p.residual.data ? *block.residual(token, i, row) : 0) + factor * total.x;
-    });
-    if (block.warp() == layout.n_warps() - 1 && lane_index() < Lookahead::kMaxRanges) {
-        look_ahead(p.ahead.ranges[lane_index()]);
+    const Block block(plan.layout, in.books);
+    if (!block.is_helper()) {
+        return block.multiply<kChunks, true>(strip, {in.x[token], in.norm, 0, 0},
+                                             [] { wait_for_inputs(); });
     }
+
+    // A lane finishes two rows.
+    const int row = lane_index(), n_rows = strip.n_rows();
+    const bool has_first = row < n_rows, has_second = row + kWarp < n_rows;
+    const float *first = block.terms(has_first ? row : 0),
+                *second = block.terms(has_second ? row + kWarp : 0);
+    float* out = p.y[token] + p.offsets[which] + first_row + row;
+    float2 residuals = {};
+    block.serve(strip, [&] {
+        wait_for_inputs();
+        if (p.residual.data && has_first) residuals.x = p.residual[token][first_row + row];
+        if (p.residual.data && has_second) residuals.y = p.residual[token][first_row + row + kWarp];
+    });
+    const float3 total = block.totals(first, second);
+    const float factor = in.norm ? rms_factor(total.z, p.matrices[0].n_in, in.eps) : 1;
+    if (has_first) out[0] = residuals.x + factor * total.x;
+    if (has_second) out[kWarp] = residuals.y + factor * total.y;
 }
 
 }  // namespace
 
 void project(const Projection& p, void* stream) {
     const ProjectPlan plan(p);
-    launch(project_kernel,
-           {unsigned(plan.n_blocks), plan.layout.n_warps() * kWarp, plan.shared_bytes}, stream, p,
-           plan);
+    const int depth = ceil_div(plan.n_blocks, kMaxGridHeight);
+    const dim3 blocks(p.input.n_tokens, ceil_div(plan.n_blocks, depth), depth);
+    launch(plan.layout.warp_chunks == 1 ? project_kernel<1> : project_kernel<kWarpChunks>,
+           plan.layout.grid(blocks), stream, p, plan);
 }
 
 }  // namespace qn::cuda::gemv

@@ -7,18 +7,20 @@
 namespace qn::cuda {
 namespace {
 
-// The vector form repeats its arithmetic for each token, but saves two launches, which is most of
-// the time of a matrix as small as a router.
+// The vector form repeats its work for each token. But it saves two launches, and those are most of
+// the time of a small matrix.
 bool is_vector(const Projection& p) {
+    constexpr int64_t kFewProducts = 56 << 20;
     int64_t n_weights = 0;
     for (const Matrix& m : p.matrices) n_weights += int64_t(m.n_in) * m.n_out;
-    return p.input.n_tokens <= knob("P_VECTOR", n_weights <= 2 << 20 ? 8 : 4);
+    const int n_tokens = p.input.n_tokens;
+    return n_tokens == 1 || (n_tokens <= 8 && n_tokens * n_weights <= kFewProducts);
 }
 
 // The vector form reads an expert once for each of its tokens, which few tokens seldom share.
 bool is_vector(const Mixture& m) {
     const int n_tokens = m.input.n_tokens;
-    return n_tokens <= knob("E_VECTOR", 2 * n_tokens * m.n_used <= m.n_experts ? 16 : 4);
+    return n_tokens <= (2 * n_tokens * m.n_used <= m.n_experts ? 16 : 4);
 }
 
 }  // namespace

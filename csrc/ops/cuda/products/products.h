@@ -53,16 +53,6 @@ struct ProductInput {
     const Codebooks* books = nullptr;  // on the device; null unless a matrix has_codebook
 };
 
-// Weights that a later kernel will read, for an earlier one to bring into L2 while memory is idle.
-struct Lookahead {
-    static constexpr int kMaxRanges = 4;
-
-    struct Range {
-        const uint8_t* data;
-        uint32_t bytes;
-    } ranges[kMaxRanges];
-};
-
 // y[offsets[i] + r] = matrices[i][r] . input, plus residual[r] if there is one
 struct Projection {
     static constexpr int kMaxMatrices = 4;
@@ -72,7 +62,6 @@ struct Projection {
     Matrix matrices[kMaxMatrices];
     int offsets[kMaxMatrices] = {};
     TokenRows residual, y;
-    Lookahead ahead = {};
 };
 
 size_t projection_workspace(const Projection& p);
@@ -98,6 +87,12 @@ struct Mixture {
 struct Choice {
     int expert;
     float value;
+};
+
+// A warp's room for choosing, in shared memory.
+struct Shortlist {
+    uint64_t entries[Mixture::kMaxExperts + 4];
+    Choice ranked[Mixture::kMaxUsed];
 };
 
 // The two phases run back to back, on one workspace.

@@ -31,6 +31,10 @@ QN_VECTORS(uint, unsigned)
 QN_VECTORS(char, signed char)
 #undef QN_VECTORS
 
+struct float3 {
+    float x, y, z;
+};
+
 namespace emulator {
 
 template <class To, class From>

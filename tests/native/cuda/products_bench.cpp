@@ -1,7 +1,4 @@
 // The products of Qwen3-Next-80B, over enough layers that no weight is still in L2.
-#include <cstdio>
-#include <sstream>
-
 #include "random_matrix.h"
 
 namespace qn::cuda {
@@ -89,8 +86,8 @@ private:
                 m.down[kind] = down_.matrix(first);
             }
             m.residual = m.input.x, m.y = {y_.data(), kEmbd};
-            if (knob("PHASES", 3) & 1) launch_experts_up(m, workspace_.data(), stream);
-            if (knob("PHASES", 3) & 2) launch_experts_down(m, workspace_.data(), stream);
+            launch_experts_up(m, workspace_.data(), stream);
+            launch_experts_down(m, workspace_.data(), stream);
         };
         return {"experts", bytes * (1 + kExperts * (1 - idle)),
                 6. * n * (kUsed + 1) * kEmbd * kWidth, run};
@@ -104,8 +101,7 @@ private:
     Buffer<uint8_t> workspace_{size_t(1) << 29};
 };
 
-void time_steps(const std::string& label, const Layers& layers, int n_tokens,
-                const std::string& which = "01234") {
+void time_steps(const std::string& label, const Layers& layers, int n_tokens) {
     const int n_calls = n_tokens > 64 ? 4 : kLayers;
     std::vector<Step> steps = layers.steps(n_tokens);
     Step all{"all four", 0, 0, [steps](void* stream, int layer) {
@@ -113,8 +109,7 @@ void time_steps(const std::string& label, const Layers& layers, int n_tokens,
              }};
     for (const Step& step : steps) all.bytes += step.bytes, all.flops += step.flops;
     steps.push_back(all);
-    for (char i : which) {
-        const Step& step = steps[i - '0'];
+    for (const Step& step : steps) {
         measure(join(label, ", ", n_tokens, " tokens: ", step.name), n_calls, step.bytes,
                 step.flops, step.run);
     }
@@ -145,31 +140,6 @@ const Benchmark output("products of the output", [] {
             launch_selection({{logits.data(), kVocab}, 1, kVocab, count, y.data()},
                              workspace.data(), stream);
         });
-    }
-});
-
-// Lines of stdin: mix tokens steps KNOB=value...
-const Benchmark sweep("sweep", [] {
-    const Layers a({kQ4, kQ4, kQ4, kQ4}), b({kQ6, kQ4, kQ4, kQ6}),
-        c({GGML_TYPE_Q8_0, GGML_TYPE_Q8_0, GGML_TYPE_IQ3_XXS, GGML_TYPE_Q3_K});
-    char line[500];
-    while (std::fgets(line, sizeof line, stdin)) {
-        std::istringstream in(line);
-        std::string mix, which, word, label;
-        int n = 0;
-        if (!(in >> mix >> n >> which)) continue;
-        std::vector<std::string> names;
-        while (in >> word) {
-            names.push_back(word.substr(0, word.find('=')));
-            setenv(names.back().c_str(), word.c_str() + word.find('=') + 1, 1);
-            label += " " + word;
-        }
-        try {
-            time_steps(mix + label, mix == "q4" ? a : mix == "q6" ? b : c, n, which);
-        } catch (const std::exception& e) {
-            std::printf("%s: %s\n", line, e.what());
-        }
-        for (auto& name : names) unsetenv(name.c_str());
     }
 });
 

@@ -225,13 +225,15 @@ const Check mixture_shapes("experts of many shapes", [] {
         check_mixture(n_tokens, {320, 40, 4, {128, kQ8, kQ8, kQ8}, {64, kQ8, kQ8, kQ8}});
     }
     check_mixture(1, {2560, 512, 10, narrow, narrow});
+    check_mixture(1, {256, 20, 16, {1024, kQ4, kQ4, kQ8}, narrow});
+    check_mixture(1, {7168, 2, 1, {64, kQ8, kQ6, kQ8}, {64, GGML_TYPE_F32, GGML_TYPE_F16, kQ8}});
 });
 
 const Check mixture_extremes("experts at the extremes", [] {
     const MlpShape mlp{256, kQ4, kQ4, kQ6};
     for (int n_tokens : {1, 5}) {
         check_mixture(n_tokens, {256, 4, 2, mlp, mlp, 300});     // SwiGLUs beyond a half's range
-        check_mixture(n_tokens, {256, 37, 3, mlp, {}, 1, 0});    // all logits tie
+        check_mixture(n_tokens, {256, 99, 3, mlp, {}, 1, 0});    // all logits tie
         check_mixture(n_tokens, {256, 5, 2, mlp, mlp, 1, NAN});  // the choice must stay in range
     }
 });

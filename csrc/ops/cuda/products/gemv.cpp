@@ -63,12 +63,11 @@ ProjectPlan::ProjectPlan(const Projection& p) : first_block{}, block_rows{}, sta
     const Matrix* m = p.matrices;
     const int n_chunks = m[0].n_chunks();
     const int n_rows = m[0].n_out + m[1].n_out + m[2].n_out + m[3].n_out;
+    // Two blocks for each multiprocessor, and no more rows than the helper can finish.
     const int wanted = std::min(ceil_div(n_rows * p.input.n_tokens, 2 * current_gpu().n_sms), 64);
     const int room = std::max(budget(26), 40 << 10);
-    const int warp_chunks = wanted > kTileRows ? std::min(n_chunks, knob("P_CHUNKS", 1)) : 1;
-    const int n_spans = ceil_div(n_chunks, warp_chunks);
-    for (int n_warps = even_warps(n_spans, wanted > kTileRows ? 10 / warp_chunks : 16);;) {
-        layout = Layout(1, n_warps, warp_chunks, {m[0]});
+    for (int n_warps = even_warps(n_chunks, wanted > kTileRows ? 10 : 16);;) {
+        layout = Layout(1, n_warps, 1, {m[0]});
         int weight_bytes = n_blocks = 0;
         for (int i = 0; i < Projection::kMaxMatrices; ++i) {
             first_block[i] = n_blocks;
@@ -81,9 +80,9 @@ ProjectPlan::ProjectPlan(const Projection& p) : first_block{}, block_rows{}, sta
         }
         const int most_rows =
             round_up(*std::max_element(block_rows, block_rows + p.n_matrices), kTileRows);
-        layout.finish(most_rows, layout.segment_chunks(), p.input.books, weight_bytes);
+        layout.finish(most_rows, n_warps, p.input.books, weight_bytes);
         if (layout.bytes <= budget(48)) return;
-        n_warps = even_warps(n_spans, n_warps - 1);
+        n_warps = even_warps(n_chunks, n_warps - 1);
     }
 }
 

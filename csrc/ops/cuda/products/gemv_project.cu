@@ -5,7 +5,6 @@ namespace qn::cuda::gemv {
 namespace {
 
 // Tokens are the grid's fastest dimension, so that all but one find the rows in L2.
-template <int kChunks>
 __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     project_kernel(const __grid_constant__ Projection p, const __grid_constant__ ProjectPlan plan) {
     start_next_grid();
@@ -20,8 +19,8 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     const ProductInput& in = p.input;
     const Block block(plan.layout, in.books);
     if (!block.is_helper()) {
-        return block.multiply<kChunks, true>(strip, {in.x[token], in.norm, 0, 0},
-                                             [] { wait_for_inputs(); });
+        return block.multiply<1, true>(strip, {in.x[token], in.norm, 0, 0},
+                                       [] { wait_for_inputs(); });
     }
 
     // A lane finishes two rows.
@@ -48,8 +47,7 @@ void project(const Projection& p, void* stream) {
     const ProjectPlan plan(p);
     const int depth = ceil_div(plan.n_blocks, kMaxGridHeight);
     const dim3 blocks(p.input.n_tokens, ceil_div(plan.n_blocks, depth), depth);
-    launch(plan.layout.warp_chunks == 1 ? project_kernel<1> : project_kernel<kWarpChunks>,
-           plan.layout.grid(blocks), stream, p, plan);
+    launch(project_kernel, plan.layout.grid(blocks), stream, p, plan);
 }
 
 }  // namespace qn::cuda::gemv

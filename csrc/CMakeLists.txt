@@ -5,7 +5,7 @@ file(GLOB sources CONFIGURE_DEPENDS
     base/*.cpp model/*.cpp state/*.cpp text/*.cpp ops/*.cpp ops/portable/*.cpp graph/*.cpp
     runtime/*.cpp)
 add_library(qn_core STATIC ${sources})
-target_link_libraries(qn_core PUBLIC qn_options qn_ggml Threads::Threads)
+target_link_libraries(qn_core PUBLIC qn_options qn_ggml Threads::Threads $<$<PLATFORM_ID:Windows>:ws2_32>)
 
 add_subdirectory(ops/cpu)
 if(QN_CUDA)

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib
 import os
+import sys
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
@@ -46,7 +47,9 @@ def _failure(kind: type[Error], what: str) -> Error:
 def _function(library: str, name: str, result: Any, *parameters: Any) -> Any:
     """A public function of ggml or llama.cpp that llama-cpp-python does not bind."""
     llama = _llama()
-    function = llama.load_shared_library(library, llama._base_path)[name]
+    # Outside Windows libllama finds it in the ggml that it runs on, which LD_LIBRARY_PATH may pick.
+    holder = library if sys.platform == "win32" else "llama"
+    function = llama.load_shared_library(holder, llama._base_path)[name]
     function.restype, function.argtypes = result, parameters
     return function
 

@@ -1,5 +1,7 @@
 #include "base/buffer.h"
 
+#include "base/rpc.h"
+
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -65,9 +67,17 @@ void prefer_huge_pages([[maybe_unused]] ggml_backend_buffer_t buffer) {
 
 Buffer::Buffer(const Device& device, ggml_backend_buffer_type_t type, size_t bytes,
                const std::string& purpose)
-    : buffer_(ggml_backend_buft_alloc_buffer(type, bytes)) {
+    : buffer_(ggml_backend_buft_alloc_buffer(type, bytes), {device.kind == DeviceKind::rpc}) {
     if (!buffer_) throw out_of_memory(device, purpose, bytes);
     prefer_huge_pages(get());
+}
+
+void Buffer::Release::operator()(ggml_backend_buffer_t buffer) const {
+    if (!remote) return ggml_backend_buffer_free(buffer);
+    change_remote_memory([buffer] {
+        ggml_backend_buffer_free(buffer);
+        return true;
+    });
 }
 
 Buffer Buffer::zeroed(const Device& device, size_t bytes, const std::string& purpose) {

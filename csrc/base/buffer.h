@@ -57,8 +57,13 @@ private:
         void operator()(void* memory) const { std::free(memory); }
     };
 
+    struct Release {
+        bool remote;
+        void operator()(ggml_backend_buffer_t buffer) const;
+    };
+
     std::unique_ptr<void, Free> zero_pages_;
-    ggml_backend_buffer_ptr buffer_;
+    std::unique_ptr<ggml_backend_buffer, Release> buffer_{nullptr, Release{false}};
 };
 
 }  // namespace qn

@@ -105,6 +105,13 @@ Device find_local(const std::string& spelling) {
 
 }  // namespace
 
+std::optional<DeviceKind> kind_named(const std::string& name) {
+    for (const Family& family : kFamilies) {
+        if (name == family.name) return family.kind;
+    }
+    return name == "rpc" ? std::optional(DeviceKind::rpc) : std::nullopt;
+}
+
 uint64_t Device::free_bytes() const {
     size_t free = 0, total = 0;
     ggml_backend_dev_memory(handle, &free, &total);

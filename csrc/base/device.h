@@ -3,6 +3,8 @@
 
 #include <ggml-backend.h>
 
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +13,14 @@
 namespace qn {
 
 enum class DeviceKind { cpu, cuda, hip, metal, vulkan, rpc, other };
+
+// ggml builds both from the same sources.
+inline bool is_cuda_or_hip(DeviceKind kind) {
+    return kind == DeviceKind::cuda || kind == DeviceKind::hip;
+}
+
+// "cuda", "hip", "metal", "vulkan" or "rpc"
+std::optional<DeviceKind> kind_named(const std::string& name);
 
 // ggml's scheduler takes 16 back ends, and one is the CPU.
 inline constexpr size_t kMaxDevices = 15;
@@ -21,6 +31,7 @@ struct Device {
     DeviceKind kind;
     int index;         // among those of its kind; for CUDA, the runtime's ordinal
     std::string name;  // "cpu", "cuda:0"
+    std::shared_ptr<const void> connection{};  // to an RPC server
 
     bool is_cpu() const { return kind == DeviceKind::cpu; }
     ggml_backend_buffer_type_t buffer_type() const { return ggml_backend_dev_buffer_type(handle); }

@@ -237,7 +237,7 @@ qn_status qn_inspect(qn_context* context, qn_inspect_mode mode);
  *   ops       [{name, tier, device, calls, launches, bytes, flops, seconds}]; launches are kernels
  *             on a GPU and barriers on the CPU; seconds need QN_INSPECT_PROFILE
  *   nodes     [{op, device, sources: [tensor], ...tensor}], where a tensor is
- *             {type, ne, contiguous, contiguous_rows}
+ *             {type, ne, contiguous, contiguous_rows, nb, offset}
  *   traced    {name: [tokens, width]}, with QN_INSPECT_TRACE */
 qn_status qn_report(qn_context* context, const char** json);
 

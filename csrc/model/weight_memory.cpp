@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/parallel.h"
+#include "model/weights.h"
 
 namespace qn {
 namespace {
@@ -105,7 +106,7 @@ WeightMemory::WeightMemory(const std::vector<Recipe>& recipes, const Placement& 
 
 void WeightMemory::map(const Device& device, const Group& group) {
     uintptr_t first = UINTPTR_MAX, last = 0;
-    size_t largest = 0;
+    size_t largest = kMaxMergedBytes;
     for (const Recipe* recipe : group) {
         Tensor tensor = recipe->tensor;
         if (tensor->ne[2] > 1) {

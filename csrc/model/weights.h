@@ -13,6 +13,10 @@
 
 namespace qn {
 
+// Matrices that lie back to back may be read as one, up to this size. Metal cuts a large mapping
+// into overlapping buffers, and one of those must hold it.
+inline constexpr size_t kMaxMergedBytes = 64 << 20;
+
 // y = x / sqrt(mean(x^2) + eps) * weight
 struct Norm {
     Tensor weight;

@@ -113,6 +113,17 @@ Tensor Builder::input(ggml_type type, Shape shape, decltype(Input::fill) fill) {
     return leaf;
 }
 
+Tensor Builder::constant(const std::string& key, Shape shape, std::function<float(int64_t)> value) {
+    return once(key, [&] {
+        const int64_t count = shape.n0 * shape.n1 * shape.n2 * shape.n3;
+        Tensor leaf = input(GGML_TYPE_F32, shape, [count, value](const int32_t*, void* data) {
+            for (int64_t i = 0; i < count; ++i) static_cast<float*>(data)[i] = value(i);
+        });
+        inputs_.back().is_constant = true;
+        return leaf;
+    });
+}
+
 Tensor Builder::scratch(ggml_type type, Shape shape) {
     Tensor leaf = ggml_new_tensor_4d(ctx(), type, shape.n0, shape.n1, shape.n2, shape.n3);
     needs_[&device()].leaves.push_back(leaf);
@@ -120,6 +131,8 @@ Tensor Builder::scratch(ggml_type type, Shape shape) {
     return leaf;
 }
 
-bool Builder::supports(Tensor node) const { return is_supported(device(), node); }
+bool Builder::supports(Tensor node) const {
+    return !is_avoided(node) && is_supported(device(), node);
+}
 
 }  // namespace qn

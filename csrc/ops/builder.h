@@ -85,6 +85,7 @@ public:
         Tensor tensor;
         const Device* device;
         std::function<void(const int32_t* positions, void* data)> fill;
+        bool is_constant = false;  // filling it once is enough
     };
 
     Builder(const Batch& batch, int n_threads, size_t max_nodes);
@@ -122,10 +123,13 @@ public:
 
     Tensor input(ggml_type type, Shape shape, decltype(Input::fill) fill);
 
+    // A float32 leaf whose i-th element is value(i), made at most once for each key and device.
+    Tensor constant(const std::string& key, Shape shape, std::function<float(int64_t)> value);
+
     // A leaf that nothing initialises.
     Tensor scratch(ggml_type type, Shape shape);
 
-    // Whether the current device can run this stock node.
+    // Whether the current device can run this stock node, and the user has nothing against it.
     bool supports(Tensor node) const;
 
     // ---- For Ops and the runtime ----

@@ -17,7 +17,9 @@ std::string separated(const std::vector<std::string>& items) {
 std::string tensor_fields(const ggml_tensor* t) {
     return join(R"("type":")", ggml_type_name(t->type), R"(","ne":[)", t->ne[0], ',', t->ne[1], ',',
                 t->ne[2], ',', t->ne[3], R"(],"contiguous":)", std::boolalpha,
-                ggml_is_contiguous(t), R"(,"contiguous_rows":)", ggml_is_contiguous_rows(t));
+                ggml_is_contiguous(t), R"(,"contiguous_rows":)", ggml_is_contiguous_rows(t),
+                R"(,"nb":[)", t->nb[0], ',', t->nb[1], ',', t->nb[2], ',', t->nb[3],
+                R"(],"offset":)", t->view_offs);
 }
 
 std::vector<std::string> describe_nodes(const Builder& builder) {

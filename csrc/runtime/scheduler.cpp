@@ -1,16 +1,54 @@
 #include "runtime/scheduler.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
-#include "base/buffer.h"
 #include "base/log.h"
+#include "base/rpc.h"
 #include "base/support.h"
 
 namespace qn {
+namespace {
+
+size_t staged_size(const Builder::Input& input) {
+    constexpr size_t kCacheLine = 64;
+    return input.device->is_cpu() ? 0 : round_up(ggml_nbytes(input.tensor), kCacheLine);
+}
+
+}  // namespace
+
+Scheduler::~Scheduler() {
+    reallocate([&] { scheduler_.reset(); });
+}
+
+bool Scheduler::has_servers() const {
+    return std::any_of(backends_.begin(), backends_.end(), [](const Backend& backend) {
+        return backend.device->kind == DeviceKind::rpc;
+    });
+}
+
+// ggml frees a buffer to get a larger one, or when its scheduler is replaced.
+void Scheduler::reallocate(const std::function<void()>& change) {
+    if (!has_servers()) return change();
+    const auto sizes = [&] {
+        std::vector<size_t> result{size_t(capacity_)};
+        for (const Backend& backend : backends_) result.push_back(bytes_on(*backend.device));
+        return result;
+    };
+    change_remote_memory([&] {
+        const std::vector<size_t> before = sizes();
+        change();
+        return sizes() != before;
+    });
+}
 
 void Scheduler::plan(Builder& twin) {
     builder_ = nullptr;
+    reallocate([&] { reserve(twin); });
+}
+
+void Scheduler::reserve(Builder& twin) {
     if (const int size = ggml_graph_size(twin.graph()); size > capacity_) {
         std::vector<ggml_backend_t> handles;
         for (const Backend& backend : backends_) handles.push_back(backend.handle.get());
@@ -56,10 +94,20 @@ void Scheduler::assign(const Builder& builder) {
 
 void Scheduler::load(Builder& builder, bool profile) {
     assign(builder);
-    if (!ggml_backend_sched_alloc_graph(scheduler_.get(), builder.graph())) {
-        throw step_too_large(builder.batch());
+    reallocate([&] {
+        if (!ggml_backend_sched_alloc_graph(scheduler_.get(), builder.graph())) {
+            throw step_too_large(builder.batch());
+        }
+    });
+    size_t staged_bytes = 0;
+    for (const Builder::Input& input : builder.inputs()) staged_bytes += staged_size(input);
+    if (staging_.size() < staged_bytes) {
+        staging_ = {};
+        staging_ = Buffer(cpu_device(), staging_type(*backends_.front().device), staged_bytes,
+                          "a step's inputs");
     }
     builder_ = &builder;
+    has_run_ = false;
     measured_.assign(builder.phases().size(), {});
     std::map<int, Tensor> last_nodes;
     std::set<ggml_backend_buffer_t> buffers;
@@ -71,7 +119,9 @@ void Scheduler::load(Builder& builder, bool profile) {
     }
     for (ggml_backend_buffer_t buffer : buffers) prefer_huge_pages(buffer);
     phase_ends_.clear();
-    for (const auto& [phase, node] : last_nodes) phase_ends_[node] = phase;
+    if (profile) {
+        for (const auto& [phase, node] : last_nodes) phase_ends_[node] = phase;
+    }
     ggml_backend_sched_set_eval_callback(scheduler_.get(), profile ? on_node : nullptr, this);
 }
 
@@ -86,19 +136,41 @@ bool Scheduler::on_node(Tensor node, bool ask, void* user) {
     return true;
 }
 
-void Scheduler::run(const int32_t* positions) {
+void Scheduler::write_inputs(const int32_t* positions) {
+    size_t offset = 0;
     for (const Builder::Input& input : builder_->inputs()) {
+        if (input.is_constant && has_run_) continue;
         if (input.device->is_cpu()) {
             input.fill(positions, input.tensor->data);
             continue;
         }
+        char* staged = staging_.base() + offset;
+        offset += staged_size(input);
+        input.fill(positions, staged);
         const size_t size = ggml_nbytes(input.tensor);
-        if (staging_.size() < size) staging_.resize(size);
-        input.fill(positions, staging_.data());
-        ggml_backend_tensor_set(input.tensor, staging_.data(), 0, size);
+        // Only CUDA's stream is sure to order a queued copy before the graph.
+        if (is_cuda_or_hip(input.device->kind)) {
+            const Backend& backend = backends_[index_of(backends_, *input.device)];
+            ggml_backend_tensor_set_async(backend.handle.get(), input.tensor, staged, 0, size);
+        } else {
+            ggml_backend_tensor_set(input.tensor, staged, 0, size);
+        }
     }
-    last_end_ = std::chrono::steady_clock::now();
-    check_step(ggml_backend_sched_graph_compute(scheduler_.get(), builder_->graph()));
+}
+
+void Scheduler::run(const int32_t* positions) {
+    write_inputs(positions);
+    const auto compute = [&](uint64_t n_frees) {
+        if (!has_run_) n_frees_when_sent_ = n_frees;
+        has_run_ = true;
+        // With a callback ggml sends the graph whole, which a server that has forgotten it needs.
+        if (n_frees != n_frees_when_sent_) {
+            ggml_backend_sched_set_eval_callback(scheduler_.get(), on_node, this);
+        }
+        last_end_ = std::chrono::steady_clock::now();
+        check_step(ggml_backend_sched_graph_compute(scheduler_.get(), builder_->graph()));
+    };
+    has_servers() ? use_remote_memory(compute) : compute(0);
 }
 
 size_t Scheduler::bytes_on(const Device& device) const {

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 
 #include "ops/portable/nodes.h"
 #include "ops/portable/tier.h"
@@ -62,6 +63,15 @@ Tensor attend_in_steps(Builder& b, Tensor q, Tensor k, Tensor v, Tensor mask, fl
     return axes(b, product(b, dense(b, ggml_transpose(ctx, v)), weights), {0, 2, 1, 3});
 }
 
+// ggml's RPC client asks once how much room a node needs on the server, and reuses the answer for
+// nodes with its shape and parameters. On a GPU that room grows with the cache, so say which it is
+// in two parameters that no kernel reads.
+void note_cache_size(Tensor attention) {
+    int32_t* last = std::end(attention->op_params) - 2;
+    last[0] = attention->src[1]->type;
+    last[1] = int32_t(ggml_nrows(attention->src[1]));
+}
+
 }  // namespace
 
 Tensor PortableTier::qk_norm_rope(Builder& b, const QkNormRope& op) {
@@ -88,6 +98,7 @@ Tensor PortableTier::attention(Builder& b, const Attention& op) {
 
     Tensor y = ggml_flash_attn_ext(ctx, q, k, v, causal_mask(b), scale, 0, 0);
     ggml_prec_set_acc(y, GGML_PREC_F32);
+    if (back_end(b) == DeviceKind::rpc) note_cache_size(y);
     if (!b.supports(y)) y = attend_in_steps(b, q, k, v, causal_mask(b), scale);
     y = b.emit(reshape(b, y, {heads.dim, heads.n_query * batch.size()}));
 

@@ -9,11 +9,13 @@ namespace {
 
 constexpr int C = kChunk;
 
-// CUDA multiplies float32 matrices with 11 bits of each element, too few for gradients that pass
+// GPUs multiply float32 matrices with 11 bits of each element, too few for gradients that pass
 // through several products. The leading 8 bits survive that, so the rest are multiplied apart.
 Tensor precise_product(Builder& b, Tensor left, Tensor right) {
-    if (b.device().kind != DeviceKind::cuda) return product(b, left, right);
     ggml_context* ctx = b.ctx();
+    if (back_end(b) == DeviceKind::cpu || !b.supports(ggml_cast(ctx, left, GGML_TYPE_BF16))) {
+        return product(b, left, right);
+    }
     const auto leading = [&](Tensor x) {
         return ggml_cast(ctx, ggml_cast(ctx, x, GGML_TYPE_BF16), GGML_TYPE_F32);
     };

@@ -11,12 +11,8 @@ constexpr float kFastestDecay = -1e4f;
 // A constant [C, C, count] with 1 where keep(i, j) holds, else 0.
 template <class Keep>
 Tensor mask(Builder& b, const std::string& name, int64_t count, Keep keep) {
-    return b.once(join(name, count), [&] {
-        return b.input(GGML_TYPE_F32, {C, C, count}, [=](const int32_t*, void* data) {
-            auto* out = static_cast<float*>(data);
-            for (int64_t at = 0; at < count * C * C; ++at) out[at] = keep(at / C % C, at % C);
-        });
-    });
+    return b.constant(join(name, count), {C, C, count},
+                      [keep](int64_t at) { return float(keep(int(at / C % C), int(at % C))); });
 }
 
 Tensor identity(Builder& b) {

@@ -47,7 +47,7 @@ Tensor apply_delta_rule(Builder& b, const DeltaRule& op, qn_kernels kernels) {
     const int64_t n_seqs = op.state->ne[3], n_tokens = op.q->ne[1] / n_seqs;
     if (n_seqs > 1 && n_tokens > 1) return sequence_by_sequence(b, op, kernels);
 
-    const bool chunks_win = b.device().is_cpu() && n_tokens >= kChunkedFromOnCpu;
+    const bool chunks_win = back_end(b) == DeviceKind::cpu && n_tokens >= kChunkedFromOnCpu;
     if (kernels == QN_KERNELS_FUSED || (kernels != QN_KERNELS_CHUNKED && !chunks_win)) {
         if (Tensor y = fused_form(b, op)) return y;
     }
@@ -76,9 +76,15 @@ Tensor fused_form(Builder& b, const DeltaRule& op) {
                     {1, n, token_stride, part_stride});
     };
     Tensor state = reshape(b, op.state, {dim, dim, n_value, n_parts * n_seqs});
+    // CUDA wants the same strides for both.
+    Tensor q = posed(op.q, dim), k = posed(op.k, dim);
+    if (!is_aligned(b.device(), q) || !is_aligned(b.device(), k)) {
+        q = ggml_cont(ctx, q);
+        k = ggml_cont(ctx, k);
+    }
     Tensor both =
-        ggml_gated_delta_net(ctx, posed(op.q, dim), posed(op.k, dim), posed(op.v, dim),
-                             dense(b, posed(op.g, 1)), dense(b, posed(op.beta, 1)), state, 1);
+        ggml_gated_delta_net(ctx, q, k, aligned(b, posed(op.v, dim)), dense(b, posed(op.g, 1)),
+                             dense(b, posed(op.beta, 1)), state, 1);
     if (!b.supports(both)) return nullptr;
 
     // The outputs, then the new state. In these shapes CUDA writes the state straight to its place.

@@ -42,29 +42,38 @@ Tensor sum_over_experts(Builder& b, Tensor terms) {
 
 Routing PortableTier::route(Builder& b, const Route& op) {
     Tensor h = shared_norm(b, op.x, op.norm);
-    Tensor shared_logit = b.emit(product(b, op.shared_gate, h));
+    if (h->ne[1] == 1) {
+        const auto both = norm_project(b, {op.x, op.norm, {op.router, op.shared_gate}});
+        return {both[0], both[1]};
+    }
+    // With the tokens as the matrix, the gate's one row takes the kernel for vectors.
+    Tensor shared_logit = b.emit(reshape(b, product(b, h, op.shared_gate), {1, h->ne[1]}));
     return {b.emit(product(b, op.router, h)), shared_logit};
 }
 
 Tensor PortableTier::experts(Builder& b, const Experts& op) {
     ggml_context* ctx = b.ctx();
-    const Choice choice = choose(b, op.routing.logits, op.n_used);
     Tensor h = shared_norm(b, op.x, op.norm);
+    Tensor shared = nullptr;
+    if (op.shared) {
+        shared = ggml_swiglu_split(ctx, ggml_mul_mat(ctx, op.shared->gate, h),
+                                   ggml_mul_mat(ctx, op.shared->up, h));
+        // It needs no choice, so Vulkan and Metal can run it beside the router. CUDA makes one
+        // kernel of it and the routed experts if it follows them.
+        if (back_end(b) == DeviceKind::vulkan || back_end(b) == DeviceKind::metal) b.emit(shared);
+    }
+    const Choice choice = choose(b, op.routing.logits, op.n_used);
     Tensor input = b.emit(reshape(b, h, {h->ne[0], 1, h->ne[1]}));
     Tensor hidden =
         b.emit(ggml_swiglu_split(ctx, ggml_mul_mat_id(ctx, op.routed.gate, input, choice.experts),
                                  ggml_mul_mat_id(ctx, op.routed.up, input, choice.experts)));
-    Tensor shared = nullptr;
-    if (op.shared) {
-        shared = b.emit(ggml_swiglu_split(ctx, ggml_mul_mat(ctx, op.shared->gate, h),
-                                          ggml_mul_mat(ctx, op.shared->up, h)));
-    }
+    if (shared) b.emit(shared);
 
     b.phase("experts_down");
     Tensor residual = op.residual;
     if (op.shared) {
         // Gating before the product lets the product fuse with the residual's addition.
-        shared = ggml_mul(ctx, shared, ggml_sigmoid(ctx, dense(b, op.routing.shared_logit)));
+        shared = ggml_mul(ctx, shared, ggml_sigmoid(ctx, op.routing.shared_logit));
         residual = project_add(b, {shared, op.shared->down, residual});
     }
     Tensor outputs = ggml_mul_mat_id(ctx, op.routed.down, hidden, choice.experts);

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "base/support.h"
 #include "model/weights.h"
 #include "ops/builder.h"
 
@@ -15,8 +16,16 @@ inline Tensor view(Builder& b, Tensor x, Shape shape, Shape strides, int64_t off
                         strides.n2 * f, strides.n3 * f, offset * f);
 }
 
+inline DeviceKind back_end(const Builder& b) { return lowering_kind(b.device()); }
+
+// x, or a copy if it starts where only the copies and the element-wise ops can read it.
+inline Tensor aligned(Builder& b, Tensor x) {
+    return is_aligned(b.device(), x) ? x : ggml_cont(b.ctx(), x);
+}
+
+// x, or a copy, that any op can read.
 inline Tensor dense(Builder& b, Tensor x) {
-    return ggml_is_contiguous(x) ? x : ggml_cont(b.ctx(), x);
+    return ggml_is_contiguous(x) ? aligned(b, x) : ggml_cont(b.ctx(), x);
 }
 
 inline Tensor reshape(Builder& b, Tensor x, Shape shape) {

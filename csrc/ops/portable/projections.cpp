@@ -28,8 +28,9 @@ std::vector<Tensor> PortableTier::norm_project(Builder& b, const NormProject& op
     std::vector<Tensor> results;
     for (size_t first = 0, last; first < w.size(); first = last) {
         int64_t n_rows = w[first]->ne[1];
-        for (last = first + 1; h->ne[1] == 1 && last < w.size() && follows(w[last], w[last - 1]);
-             ++last) {
+        for (last = first + 1; h->ne[1] == 1 && last < w.size(); ++last) {
+            const size_t bytes = (n_rows + w[last]->ne[1]) * w[first]->nb[1];
+            if (!follows(w[last], w[last - 1]) || bytes > kMaxMergedBytes) break;
             n_rows += w[last]->ne[1];
         }
         if (last == first + 1) {
@@ -50,7 +51,7 @@ Tensor PortableTier::project_add(Builder& b, const ProjectAdd& op) {
 
 Tensor PortableTier::swiglu(Builder& b, const Swiglu& op) {
     Tensor y = ggml_swiglu_split(b.ctx(), op.gate, op.up);
-    if (op.scale) y = ggml_mul(b.ctx(), y, ggml_sigmoid(b.ctx(), dense(b, op.scale)));
+    if (op.scale) y = ggml_mul(b.ctx(), y, ggml_sigmoid(b.ctx(), op.scale));
     return b.emit(y);
 }
 

@@ -7,10 +7,6 @@
 namespace qn::portable {
 namespace {
 
-// From here on, matrix products beat the token loop of ggml's op on the CPU. On GPUs the chunk
-// loop's many small launches never do.
-constexpr int kChunkedFromOnCpu = 48;
-
 // The same op on the rows of one sequence.
 DeltaRule one_sequence(Builder& b, DeltaRule op, int64_t seq) {
     const int64_t n_tokens = op.q->ne[1] / op.state->ne[3];
@@ -47,8 +43,8 @@ Tensor apply_delta_rule(Builder& b, const DeltaRule& op, qn_kernels kernels) {
     const int64_t n_seqs = op.state->ne[3], n_tokens = op.q->ne[1] / n_seqs;
     if (n_seqs > 1 && n_tokens > 1) return sequence_by_sequence(b, op, kernels);
 
-    const bool chunks_win = back_end(b) == DeviceKind::cpu && n_tokens >= kChunkedFromOnCpu;
-    if (kernels == QN_KERNELS_FUSED || (kernels != QN_KERNELS_CHUNKED && !chunks_win)) {
+    // It beats the chunked form on the CPU as well as on GPUs.
+    if (kernels != QN_KERNELS_CHUNKED) {
         if (Tensor y = fused_form(b, op)) return y;
     }
     if (n_seqs > 1) return sequence_by_sequence(b, op, kernels);

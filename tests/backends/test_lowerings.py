@@ -36,11 +36,11 @@ def avoiding_all(monkeypatch):
     monkeypatch.setenv("QWEN3NEXT_AVOID_OPS", ",".join(AVOIDABLE))
 
 
-def ops_used(path, steps=((70, 1), (1, 1))):
+def ops_used(path, kernels="portable", steps=((70, 1), (1, 1))):
     used = set()
     options = _native.ContextOptions(1024, 1024, 1, n_slots=16)
     with (
-        open_model(path, "cpu", "portable") as model,
+        open_model(path, "cpu", kernels) as model,
         _native.Context(model._native, options) as run,
     ):
         for count, n_seqs in steps:
@@ -71,7 +71,7 @@ def test_the_other_lowerings_survive_hard_inputs(avoiding_all, kind):
 @pytest.mark.parametrize("op", AVOIDABLE)
 def test_only_the_named_op_is_avoided(light_path, op, monkeypatch):
     monkeypatch.setenv("QWEN3NEXT_AVOID_OPS", op)
-    assert set(AVOIDABLE) - ops_used(light_path) == {op}
+    assert set(AVOIDABLE) - ops_used(light_path) - ops_used(light_path, "chunked") == {op}
 
 
 @pytest.mark.parametrize("variable", ["QWEN3NEXT_AVOID_OPS", "QWEN3NEXT_LOWER_AS"])
@@ -90,4 +90,4 @@ def test_the_longest_lowerings_fit_the_graph(avoiding_all, tmp_path, back_end, m
     heads = {"key_heads": 1, "value_heads": 3, "conv_kernel": 16}
     layers = {"layers": 24, "attention_interval": 24}
     path = make_model(tmp_path / "m.gguf", **widths, **experts, **heads, **layers)
-    assert "SUM_ROWS" in ops_used(path, [(1, 1), (2, 1), (16, 16), (513, 1)])
+    assert "SUM_ROWS" in ops_used(path, steps=[(1, 1), (2, 1), (16, 16), (513, 1)])

@@ -17,6 +17,8 @@ endif()
 
 if(QN_SANITIZE)
     set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-    target_compile_options(qn_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${sanitizers}>")
+    # Fully unrolled kernels take minutes to instrument.
+    target_compile_options(qn_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1>")
+    target_compile_definitions(qn_options INTERFACE QN_SANITIZE)
     target_link_options(qn_options INTERFACE ${sanitizers})
 endif()

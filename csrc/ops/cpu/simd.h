@@ -17,7 +17,12 @@
 #define QN_NOINLINE __declspec(noinline)
 #define QN_INLINE_LAMBDA
 #define QN_UNROLL
-#define QN_KEEP_LOOP
+#define QN_NO_UNROLL
+#elif defined(QN_SANITIZE)
+#define QN_INLINE inline
+#define QN_NOINLINE
+#define QN_INLINE_LAMBDA
+#define QN_UNROLL
 #define QN_NO_UNROLL
 #else
 #define QN_INLINE inline __attribute__((always_inline))
@@ -25,7 +30,6 @@
 #define QN_INLINE_LAMBDA __attribute__((always_inline))
 // An array of vectors lives in registers only if every loop over it is unrolled.
 #define QN_UNROLL _Pragma("GCC unroll 32")
-#define QN_KEEP_LOOP _Pragma("GCC unroll 1")
 #define QN_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 

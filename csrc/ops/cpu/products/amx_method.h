@@ -80,7 +80,7 @@ public:
     static QN_NOINLINE void unpack(Blocks blocks, int width, const Codebooks& codebooks,
                                    Ints* strip, Prefetcher& prefetcher) {
         Prefetcher ahead = prefetcher;
-        QN_KEEP_LOOP
+        QN_NO_UNROLL
         for (int first = 0; first < width;
              first += Format::kBlock, blocks.first += Format::kBytes) {
             Out out(strip + first / 2, ahead);

@@ -107,7 +107,7 @@ struct IQ3_XXS {
             for (int j = 0; j < 4; ++j) indices[i + j] = codes.at[j];
         }
         const Columns tails[2] = {blocks[66], blocks[82]};
-        QN_KEEP_LOOP
+        QN_NO_UNROLL
         for (unsigned g = 0; g < 8; ++g) {
             const Ints tail = tails[g / 4].at[g % 4];
             out.group_scale(g, tail >> 27 | splat_ints(1));
@@ -141,7 +141,7 @@ struct IQ3_S {
             }
         }
         const Ints scales = blocks[94].at[3];
-        QN_KEEP_LOOP
+        QN_NO_UNROLL
         for (unsigned g = 0; g < 8; ++g) {
             out.group_scale(g, (scales >> 4 * g & splat_ints(0x0f)) << 1 | splat_ints(1));
             unpack_grid<kZero, 2>(codebooks.iq3_s, indices + 4 * g, signs[g / 4].at[g % 4], 32 * g,

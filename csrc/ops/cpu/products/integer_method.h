@@ -108,7 +108,7 @@ struct IntegerMethod {
         each_sum<kTokens>([&](int t, int s) {
             sums[t][s] = panel[s].add_total(*x[t], totals[t][s], results[t][s]);
         });
-        QN_KEEP_LOOP
+        QN_NO_UNROLL
         for (int i = 0; i < S::kMins; ++i) {
             each_sum<kTokens>(
                 [&](int t, int s) { sums[t][s] = panel[s].add_min(*x[t], i, sums[t][s]); });
@@ -133,7 +133,7 @@ struct IntegerMethod {
             totals[t][0] = totals[t][1] = no_total();
         }
         const size_t n_runs = size_t(S::kSpanScale ? kSpan : tile.width) / S::kRun;
-        QN_KEEP_LOOP
+        QN_NO_UNROLL
         for (size_t run = 0; run < n_runs; ++run) {
             if (run * S::kRun % 32 == 0) ahead.advance<kTileLines>();
             Ints sums[kTokens][kStrips];

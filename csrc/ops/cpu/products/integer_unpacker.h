@@ -104,7 +104,7 @@ private:
     static QN_INLINE void unpack_to(Target& target, Blocks blocks, int width,
                                     const Codebooks& codebooks, Pace pace) {
         const size_t n_blocks = Format::kBlock == kSpan ? 1 : size_t(width) / Format::kBlock;
-        QN_KEEP_LOOP
+        QN_NO_UNROLL
         for (size_t i = 0; i < n_blocks; ++i, blocks.first += Format::kBytes) {
             Out<Target, Pace> out{target, pace, i * Format::kBlock, zero()};
             Format::unpack(blocks, codebooks, out);

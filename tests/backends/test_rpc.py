@@ -15,9 +15,9 @@ import qwen3next_ggml as qn
 from qwen3next_ggml.selftest.agreement import peer_options
 from qwen3next_ggml.selftest.device import Q4_K_M, Case
 
-from ..engine.test_accuracy import bound, error
+from ..engine.test_accuracy import error
 from ..engine.test_ops import assert_right
-from ..engines import logits_of, open_model, peer_logits
+from ..engines import accuracy_bound, logits_of, open_model, peer_logits
 from ..models import make_model, random_tokens
 from ..sessions import assert_close, assert_holds, fresh_logits
 from .servers import LOOPBACK, free_port, impostor, rpc_server
@@ -53,7 +53,7 @@ def test_the_accuracy_bound(servers, tiny_path, tiny_reference, stock):
         assert len(layers_on(model)) == 2
         options = peer_options(model)
         errors = [error(logits_of(model, tokens, size), tokens, expected) for size in (1, 65, None)]
-    assert max(errors) <= bound(
+    assert max(errors) <= accuracy_bound(
         error(peer_logits(tiny_path, tokens, options), tokens, expected), "cpu"
     )
 

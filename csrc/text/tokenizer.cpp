@@ -34,10 +34,6 @@ bool ends_with(const std::string& text, const std::string& suffix) {
 
 // A header with the vocabulary alone, each value checked and in the type that libllama expects.
 gguf_context_ptr clean_header(const Metadata& file, int n_vocab) {
-    const std::string kind = *file.text(kPrefix + "model");
-    if (kind != "gpt2") {
-        throw file.error("has a tokenizer of the kind '", kind, "', but these models use gpt2.");
-    }
     gguf_context_ptr owner(gguf_init_empty());
     gguf_context* header = owner.get();
     gguf_set_val_str(header, "general.architecture", "qwen3next");
@@ -79,7 +75,11 @@ gguf_context_ptr clean_header(const Metadata& file, int n_vocab) {
 
 bool Tokenizer::is_in(const Metadata& metadata) {
     const std::string kind = metadata.text(kPrefix + "model").value_or("none");
-    return kind != "none" && kind != "no_vocab";
+    if (kind != "gpt2" && kind != "none" && kind != "no_vocab") {
+        log(QN_LOG_WARNING, join("Ignoring a tokenizer of the kind '", kind,
+                                 "', as these models use gpt2. The model takes token ids only."));
+    }
+    return kind == "gpt2";
 }
 
 Tokenizer::Tokenizer(const Metadata& metadata, int n_vocab) {

@@ -146,6 +146,13 @@ def test_a_bad_vocabulary_never_aborts(tmp_path, fault):
     assert runs_or_is_refused(draft.set(key, value, kind).write(tmp_path / "m.gguf"))
 
 
+def test_another_kind_of_tokenizer_leaves_the_weights_usable(tmp_path, caplog):
+    path = narrow().set("tokenizer.ggml.model", "llama").write(tmp_path / "m.gguf")
+    with qn.Model(path, "cpu", n_threads=1, n_ctx=8) as model:
+        assert not model.info.has_tokenizer and "'llama'" in caplog.text
+        assert np.isfinite(model.session().eval([1, 2])).all()
+
+
 def test_a_duplicate_token_is_named(tmp_path):
     draft = narrow()
     tokens = draft.metadata["tokenizer.ggml.tokens"].decode()

@@ -30,4 +30,4 @@ target_sources(qn_core PRIVATE
     products/products.cpp
     products/swiglu.cu
     tier_products.cpp)
-qn_hopper_sources(qn_core products/gemm_hopper.cu)
+qn_hopper_sources(qn_core products/gemm_hopper.cu products/gemm_long_hopper.cu)

@@ -67,4 +67,4 @@ qn_cuda_test(products
         products/gemm_convert.cu products/gemm_dispatch.cu products/gemv_experts_down.cu
         products/gemv_experts_up.cu products/gemv_project.cu products/matrix.cu
         products/products.cpp products/swiglu.cu products/gemv.cpp
-    HOPPER_KERNELS products/gemm_hopper.cu)
+    HOPPER_KERNELS products/gemm_hopper.cu products/gemm_long_hopper.cu)

@@ -200,6 +200,14 @@ const Check projection_shapes("projections of many shapes", [] {
     }
 });
 
+const Check projection_lengths("projections of long prompts", [] {
+    for (ggml_type type : kTypes) {
+        check_projection(ggml_blck_size(type) == kChunk ? 512 : 320, 129, {{type, 21}});
+    }
+    // A block's tiles come alone and in pairs, and cross from one matrix to the next.
+    check_projection(512, 800, {{kQ6, 130}, {GGML_TYPE_BF16, 7}, {kQ4, 64}});
+});
+
 const Check projection_ranges("projections of huge and tiny inputs", [] {
     for (int n_tokens : {1, 9}) {
         for (float size : {1e7f, 1e-9f}) check_projection(512, n_tokens, {{kQ4, 16}}, size);

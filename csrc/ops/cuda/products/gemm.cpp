@@ -34,7 +34,8 @@ Partition::Partition(const Projection& p, void* workspace) : first_block{} {
     }
     tile_tokens = knob("G_NARROW", n_tokens <= kNarrowTile) ? kNarrowTile : wide_tile();
     const int n_blocks = first_block[Projection::kMaxMatrices] * ceil_div(n_tokens, tile_tokens);
-    const int room = current_gpu().n_sms * resident_blocks(tile_tokens) / n_blocks;
+    is_long = is_hopper() && n_tokens > knob("G_LONG", kHopperWideTile);
+const int room = current_gpu().n_sms * (is_long ? 1 : resident_blocks(tile_tokens)) / n_blocks;
     part_chunks = ceil_div(n_chunks, std::clamp(room, 1, knob("G_PARTS", 8)));
     n_parts = ceil_div(n_chunks, part_chunks);
     width = p.offsets[p.n_matrices - 1] + p.matrices[p.n_matrices - 1].n_out;
@@ -54,7 +55,8 @@ void project(const Projection& p, const Partition& s, void* stream) {
     job.books = p.input.books, job.projection = p, job.partition = s;
     std::copy_n(p.matrices, p.n_matrices, job.matrices);
     const int n_tiles = ceil_div(p.input.n_tokens, s.tile_tokens);
-    run(job, dim3(s.first_block[Projection::kMaxMatrices], n_tiles, s.n_parts), stream);
+    const dim3 blocks(s.first_block[Projection::kMaxMatrices], n_tiles, s.n_parts);
+s.is_long ? launch_long_hopper(p, s, stream) : run(job, blocks, stream);
     if (s.n_parts > 1) add_parts(p, s, stream);
 }
 

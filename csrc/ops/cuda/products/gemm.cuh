@@ -235,7 +235,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kTokens))
         with_format(job.matrices[task.matrix].type, [&](auto format) {
             pipeline.template multiply<decltype(format)>(pass + 1 == job.n_passes, sums);
         });
-        if (dense) return dense::finish<kTokens>(job, task.n_tokens, notes, sums);
+        if (dense) return dense::finish<kTokens>(job.projection, job.partition, dense::own_place(job),  task.n_tokens, notes, sums);
         if (job.role == Job::kExpertsUp) {
             return up::finish<kTokens>(job, task.matrix, task.n_tokens, notes, sums,
                                        dynamic_shared<float2>());

@@ -48,8 +48,9 @@ struct Partition {
     Partition() = default;
     Partition(const Projection& p, void* workspace);
 
-    int tile_tokens;
-    int first_block[Projection::kMaxMatrices + 1];
+    bool is_long;  // for launch_long_hopper()
+int tile_tokens;
+int first_block[Projection::kMaxMatrices + 1];
     int part_chunks, n_parts;
     int width, part_stride;  // of a row of y, and of a part
     uint16_t* inputs;
@@ -115,5 +116,8 @@ struct Job {
 // The kernel over mma, and over Hopper's wgmma.
 void launch_ampere(const Job& job, const Grid& grid, void* stream);
 void launch_hopper(const Job& job, const Grid& grid, void* stream);
+
+// A kernel of its own for projections of many tokens.
+void launch_long_hopper(const Projection& p, const Partition& partition, void* stream);
 
 }  // namespace qn::cuda::gemm

@@ -27,23 +27,31 @@ using Sums = float[kTokens / 8][4];
 // Blocks are numbered by rows, tile of tokens and part. The note is the token's scale.
 namespace dense {
 
-__device__ __forceinline__ int matrix_of_block(const Partition& s) {
+__device__ __forceinline__ int matrix_of_block(const Partition& s, int block) {
     int which = 0;
 #pragma unroll
-    for (int i = 1; i < Projection::kMaxMatrices; ++i) which += int(blockIdx.x) >= s.first_block[i];
+    for (int i = 1; i < Projection::kMaxMatrices; ++i) which += block >= s.first_block[i];
     return which;
 }
 
-__device__ __forceinline__ int upper_row(const Partition& s, int matrix) {
-    return (int(blockIdx.x) - s.first_block[matrix]) * kBlockRows + warp_index() * kWarpRows +
-           lane_index() / 4 * 2;
+// Of a block's results.
+struct Place {
+    int matrix, first_row, first_token, part;
+
+    __device__ int upper_row() const { return first_row + warp_index() * kWarpRows + lane_index() / 4 * 2; }
+};
+
+__device__ __forceinline__ Place own_place(const Job& job) {
+    const int matrix = matrix_of_block(job.partition, int(blockIdx.x));
+    return {matrix, (int(blockIdx.x) - job.partition.first_block[matrix]) * kBlockRows, int(blockIdx.y) * job.tile_tokens, int(blockIdx.z)};
 }
 
 __device__ __forceinline__ Task start(const Job& job) {
     const Partition& s = job.partition;
-    const int matrix = matrix_of_block(s), row = upper_row(s, matrix);
+    const Place place = own_place(job);
+const int matrix = place.matrix, row = place.upper_row();
     const int n_chunks = job.matrices[0].n_chunks(), first_chunk = int(blockIdx.z) * s.part_chunks;
-    const int first_token = int(blockIdx.y) * job.tile_tokens;
+    const int first_token = place.first_token;
     return {matrix,
             0,
             row,
@@ -56,17 +64,14 @@ __device__ __forceinline__ Task start(const Job& job) {
 }
 
 template <int kTokens>
-__device__ __forceinline__ void finish(const Job& job, int n_tokens, const int* notes,
-                                       const Sums<kTokens>& sums) {
-    const Projection& p = job.projection;
-    const Partition& s = job.partition;
-    const int matrix = matrix_of_block(s), row = upper_row(s, matrix);
-    const int n_rows = job.matrices[matrix].n_out - row, mine = lane_index() % 4 * 2;
-    const int first = int(blockIdx.y) * kTokens + mine;
+__device__ __forceinline__ void finish(const Projection& p, const Partition& s, const Place& place, int n_tokens, const int* notes, const Sums<kTokens>& sums) {
+const int matrix = place.matrix, row = place.upper_row();
+const int n_rows = p.matrices[matrix].n_out - row, mine = lane_index() % 4 * 2;
+    const int first = place.first_token + mine;
     const bool whole = s.n_parts == 1, adds = whole && p.residual.data;
     const TokenRows y =
         whole ? p.y
-              : TokenRows{s.parts + int64_t(blockIdx.z) * p.input.n_tokens * s.part_stride,
+              : TokenRows{s.parts + int64_t(place.part) * p.input.n_tokens * s.part_stride,
                           s.part_stride};
     if (n_rows <= 0) return;
     float* const out = y[first] + p.offsets[matrix] + row;

@@ -22,6 +22,7 @@ target_sources(qn_core PRIVATE
     products/gemm_ampere.cu
     products/gemm_convert.cu
     products/gemm_dispatch.cu
+    products/gemm_experts.cpp
     products/gemv.cpp
     products/gemv_experts_down.cu
     products/gemv_experts_up.cu
@@ -30,4 +31,7 @@ target_sources(qn_core PRIVATE
     products/products.cpp
     products/swiglu.cu
     tier_products.cpp)
-qn_hopper_sources(qn_core products/gemm_hopper.cu products/gemm_long_hopper.cu)
+qn_hopper_sources(qn_core products/gemm_experts_narrow_hopper.cu
+    products/gemm_experts_wide_hopper.cu
+    products/gemm_hopper.cu
+    products/gemm_long_hopper.cu)

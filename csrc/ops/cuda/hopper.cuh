@@ -216,11 +216,13 @@ __device__ __forceinline__ void wgmma_across(float (*d)[4], const uint32_t (&a)[
                  : __VA_ARGS__                                                        \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define QN_FIRST_48 QN_FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-    static_assert(kColumns == 16 || (kColumns % 32 == 0 && kColumns <= 128));
+    static_assert(kColumns == 16 || kColumns == 80 || (kColumns % 32 == 0 && kColumns <= 128));
     QN_ISSUE(16, "%0,%1,%2,%3,%4,%5,%6,%7", "{%8,%9,%10,%11}, %12", QN_TILE(0), QN_TILE(1));
     QN_ISSUE(32, "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19}, %20",
              QN_4_TILES(0));
     QN_ISSUE(64, QN_FIRST_32, "{%32,%33,%34,%35}, %36", QN_4_TILES(0), QN_4_TILES(4));
+    QN_ISSUE(80, QN_FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39", "{%40,%41,%42,%43}, %44",
+             QN_4_TILES(0), QN_4_TILES(4), QN_TILE(8), QN_TILE(9));
     QN_ISSUE(96, QN_FIRST_48, "{%48,%49,%50,%51}, %52", QN_4_TILES(0), QN_4_TILES(4),
              QN_4_TILES(8));
     QN_ISSUE(128, QN_FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63",

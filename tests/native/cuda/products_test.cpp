@@ -237,6 +237,15 @@ const Check mixture_shapes("experts of many shapes", [] {
     check_mixture(1, {7168, 2, 1, {64, kQ8, kQ6, kQ8}, {64, GGML_TYPE_F32, GGML_TYPE_F16, kQ8}});
 });
 
+const Check mixture_lengths("experts of long prompts", [] {
+    for (ggml_type type : kTypes) {
+        const int width = ggml_blck_size(type) == kChunk ? 256 : 320;
+        check_mixture(20, {256, 3, 1, {width, type, type, type}});
+    }
+    const MlpShape routed{256, kQ4, kQ4, kQ6}, shared{64, kQ8, kQ8, kQ8};
+    for (int n_tokens : {30, 110}) check_mixture(n_tokens, {1024, 3, 2, routed, shared});
+});
+
 const Check mixture_extremes("experts at the extremes", [] {
     const MlpShape mlp{256, kQ4, kQ4, kQ6};
     for (int n_tokens : {1, 5}) {

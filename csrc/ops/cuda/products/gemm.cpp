@@ -3,11 +3,18 @@
 
 #include <algorithm>
 
+#include "ops/cuda/products/gemm_experts.h"
+
 namespace qn::cuda::gemm {
 namespace {
 
-bool is_hopper() { return current_gpu().capability == 90 && knob("G_WGMMA", 1); }
+constexpr int kMaxParts = 8;
+constexpr int kBlockChunks = 8;  // enough to keep a pipeline full
+
+bool is_hopper() { return current_gpu().capability == 90; }
 int wide_tile() { return is_hopper() ? kHopperWideTile : kWideTile; }
+
+bool is_persistent(const Mixture& m) { return is_hopper() && suits_experts_hopper(m); }
 
 void run(Job& job, dim3 blocks, void* stream) {
     for (const Matrix& m : job.matrices) {
@@ -32,11 +39,13 @@ Partition::Partition(const Projection& p, void* workspace) : first_block{} {
     for (int i = 0; i < Projection::kMaxMatrices; ++i) {
         first_block[i + 1] = first_block[i] + ceil_div(p.matrices[i].n_out, kBlockRows);
     }
-    tile_tokens = knob("G_NARROW", n_tokens <= kNarrowTile) ? kNarrowTile : wide_tile();
+    // It also stages floats, which makes it the faster for a router at any length.
+    is_long = is_hopper() && (n_tokens > kNarrowTile || !p.matrices[0].quantized);
+    tile_tokens = n_tokens <= kNarrowTile && !is_long ? kNarrowTile : wide_tile();
     const int n_blocks = first_block[Projection::kMaxMatrices] * ceil_div(n_tokens, tile_tokens);
-    is_long = is_hopper() && n_tokens > knob("G_LONG", kHopperWideTile);
-const int room = current_gpu().n_sms * (is_long ? 1 : resident_blocks(tile_tokens)) / n_blocks;
-    part_chunks = ceil_div(n_chunks, std::clamp(room, 1, knob("G_PARTS", 8)));
+
+    const int room = current_gpu().n_sms * (is_long ? 1 : resident_blocks(tile_tokens)) / n_blocks;
+    part_chunks = ceil_div(n_chunks, std::clamp(room, 1, kMaxParts));
     n_parts = ceil_div(n_chunks, part_chunks);
     width = p.offsets[p.n_matrices - 1] + p.matrices[p.n_matrices - 1].n_out;
     part_stride = round_up(width, 8);
@@ -56,7 +65,7 @@ void project(const Projection& p, const Partition& s, void* stream) {
     std::copy_n(p.matrices, p.n_matrices, job.matrices);
     const int n_tiles = ceil_div(p.input.n_tokens, s.tile_tokens);
     const dim3 blocks(s.first_block[Projection::kMaxMatrices], n_tiles, s.n_parts);
-s.is_long ? launch_long_hopper(p, s, stream) : run(job, blocks, stream);
+    s.is_long ? launch_long_hopper(p, s, stream) : run(job, blocks, stream);
     if (s.n_parts > 1) add_parts(p, s, stream);
 }
 
@@ -64,8 +73,8 @@ Dispatch::Dispatch(const Mixture& m, void* workspace) {
     const int n_tokens = m.input.n_tokens, n_routed = n_tokens * m.n_used;
     const size_t n_pairs = size_t(n_tokens) * m.n_slots();
     // Experts differ in popularity, so tiles leave room above the average.
-    tile_tokens =
-        knob("E_NARROW", 3 * n_routed <= 2 * kNarrowTile * m.n_experts) ? kNarrowTile : wide_tile();
+    const bool is_narrow = 3 * n_routed <= 2 * kNarrowTile * m.n_experts;
+    tile_tokens = is_narrow ? kNarrowTile : is_persistent(m) ? kWideTile : wide_tile();
     n_shared_tiles = m.has_shared() ? ceil_div(n_tokens, tile_tokens) : 0;
     const int n_busy = std::min(m.n_experts, n_routed);
     max_tiles = n_shared_tiles + n_busy + (n_routed - n_busy) / tile_tokens;
@@ -87,6 +96,7 @@ Dispatch::Dispatch(const Mixture& m, void* workspace) {
 void experts_up(const Mixture& m, const Dispatch& d, void* stream) {
     convert({m.input, m.gate[0].n_in, d.inputs, nullptr, d.counts, m.n_experts + 1}, stream);
     dispatch(m, d, stream);
+    if (is_persistent(m)) return run_experts_hopper(m, d, true, stream);
     Job job = experts_job(Job::kExpertsUp, m, d);
     for (int kind = 0; kind < 2; ++kind) {
         job.matrices[2 * kind] = m.gate[kind], job.matrices[2 * kind + 1] = m.up[kind];
@@ -95,10 +105,14 @@ void experts_up(const Mixture& m, const Dispatch& d, void* stream) {
 }
 
 void experts_down(const Mixture& m, const Dispatch& d, void* stream) {
+    if (is_persistent(m)) {
+        run_experts_hopper(m, d, false, stream);
+        return combine(m, d, stream);
+    }
     Job job = experts_job(Job::kExpertsDown, m, d);
     std::copy_n(m.down, 2, job.matrices);
     // Only a block's first pass may overhang the last row.
-    job.n_passes = ceil_div(knob("E_CHUNKS", 8), m.down[0].n_chunks());
+    job.n_passes = ceil_div(kBlockChunks, m.down[0].n_chunks());
     while (job.n_passes > 1 && d.output_stride % (job.n_passes * kBlockRows)) --job.n_passes;
     run(job, dim3(ceil_div(d.output_stride, job.n_passes * kBlockRows), d.max_tiles), stream);
     combine(m, d, stream);

@@ -50,6 +50,12 @@ __device__ __forceinline__ void decode(const uint8_t* chunk, int quarter, int ha
     }
 }
 
+// Operands must be complete before the first warpgroup product, or all are serialised.
+__device__ __forceinline__ void settle(Weights& a) {
+#pragma unroll
+    for (int i = 0; i < 4 * kSlices; ++i) a[i / 4][i % 4] = opaque(a[i / 4][i % 4]);
+}
+
 // Starts to copy the 16-byte units that hold a chunk of one row, `span` bytes of them. The four
 // lanes that decode a row also copy it, so no warp waits for another.
 template <int kMaxSpan>
@@ -235,7 +241,9 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kTokens))
         with_format(job.matrices[task.matrix].type, [&](auto format) {
             pipeline.template multiply<decltype(format)>(pass + 1 == job.n_passes, sums);
         });
-        if (dense) return dense::finish<kTokens>(job.projection, job.partition, dense::own_place(job),  task.n_tokens, notes, sums);
+        if (dense)
+            return dense::finish<kTokens>(job.projection, job.partition, dense::own_place(job),
+                                          task.n_tokens, notes, sums);
         if (job.role == Job::kExpertsUp) {
             return up::finish<kTokens>(job, task.matrix, task.n_tokens, notes, sums,
                                        dynamic_shared<float2>());

@@ -49,8 +49,8 @@ struct Partition {
     Partition(const Projection& p, void* workspace);
 
     bool is_long;  // for launch_long_hopper()
-int tile_tokens;
-int first_block[Projection::kMaxMatrices + 1];
+    int tile_tokens;
+    int first_block[Projection::kMaxMatrices + 1];
     int part_chunks, n_parts;
     int width, part_stride;  // of a row of y, and of a part
     uint16_t* inputs;

@@ -20,9 +20,7 @@ struct WarpgroupCores {
                 return multiply<kTokens, kColumns - kGrain>(n_tokens, a, b, sums);
             }
         }
-        // The operands must be complete before the first product, or all are serialised.
-#pragma unroll
-        for (int i = 0; i < 4 * kSlices; ++i) a[i / 4][i % 4] = opaque(a[i / 4][i % 4]);
+        settle(a);
         const uint64_t tile = b.descriptor();
         wgmma_begin();
 #pragma unroll

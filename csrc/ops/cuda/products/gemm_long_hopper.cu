@@ -1,9 +1,9 @@
 // Projections of long prompts on Hopper, where decoding weights for only 128 tokens at a time would
 // leave the tensor cores idle.
 //
-// A block stays on its multiprocessor and works through a run of tiles, two at a time where they share
-// their rows. The copy engine brings the tokens, so the two warpgroups meet at no barrier: they fall
-// into turns, one decoding while the other multiplies.
+// A block stays on its multiprocessor and works through a run of tiles, two at a time where they
+// share their rows. The copy engine brings the tokens, so the two warpgroups meet at no barrier:
+// they fall into turns, one decoding while the other multiplies.
 #include "ops/cuda/products/gemm.cuh"
 #include "ops/cuda/tile_ring.cuh"
 
@@ -12,13 +12,15 @@ namespace {
 
 constexpr int kTile = kHopperWideTile;
 
-// One or two tiles of the same rows and chunks. Tiles are numbered by tokens, then rows, then parts.
+// One or two tiles of the same rows and chunks. Tiles are numbered by tokens, then rows, then
+// parts.
 struct Pass {
     int n_tiles;  // zero after the block's last
     int first_token, matrix, first_row, part, first_chunk, end_chunk;
 
     __device__ Pass(const Projection& p, const Partition& s, int tile, int end) {
-        const int per_rows = ceil_div(p.input.n_tokens, kTile), n_row_blocks = s.first_block[Projection::kMaxMatrices];
+        const int per_rows = ceil_div(p.input.n_tokens, kTile),
+                  n_row_blocks = s.first_block[Projection::kMaxMatrices];
         const int row_block = tile / per_rows % n_row_blocks;
         n_tiles = min(min(2, end - tile), per_rows - tile % per_rows);
         first_token = tile % per_rows * kTile;
@@ -30,8 +32,9 @@ struct Pass {
     }
 };
 
-// Brings a warp's 16 rows through its own shared memory into operand registers. Quantised rows come a
-// chunk ahead, into one of two buffers. Floats come a step ahead, as one piece for each lane and row.
+// Brings a warp's 16 rows through its own shared memory into operand registers. Quantised rows come
+// a chunk ahead, into one of two buffers. Floats come a step ahead, as one piece for each lane and
+// row.
 class WeightFeed {
 public:
     static constexpr int kBuffer = kWarpRows * format::Q8_0::kPitch;
@@ -42,7 +45,7 @@ public:
     __device__ void start(const Matrix& matrix, const Pass& pass) {
         const int row = pass.first_row + warp_index() * kWarpRows + lane_index() / 4 * 2;
         upper_ = matrix.row(0, row) + pass.first_chunk * matrix.chunk_bytes;
-        to_lower_ = row + 1 < matrix.n_out ? matrix.row_bytes : 0;
+        to_lower_ = matrix.row_bytes, n_rows_ = matrix.n_out - row;
         n_left_ = matrix.n_in - pass.first_chunk * kChunk;
         with_format(matrix.type, [&](auto format) { fetch<decltype(format)>(0, 0); });
     }
@@ -59,7 +62,8 @@ public:
 #pragma unroll
             for (int r = 0; r < 2; ++r) {
                 const int skew = int(uintptr_t(upper_ + r * to_lower_)) & (16 - F::kAlignment);
-                decode<F>(staged + 8 * r * F::kPitch + skew, own_quarter<F>(lane, n_left_), half, books_, r, a);
+                decode<F>(staged + 8 * r * F::kPitch + skew, own_quarter<F>(lane, n_left_), half,
+                          books_, r, a);
             }
         } else {
             cp_async_wait(), __syncwarp();
@@ -84,18 +88,22 @@ private:
         const uint8_t* const chunk = upper_ + ahead * F::kChunkBytes;
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
+            if (r >= n_rows_) break;  // garbage stays in its own row
             const uint8_t* const row = chunk + r * to_lower_;
             if constexpr (F::kQuantized) {
                 uint8_t* const buffer = room_ + (ahead ? kBuffer - buffer_ : buffer_);
-                stage_chunk<F::kSpan>(buffer + (lane / 4 + 8 * r) * F::kPitch, row, lane % 4 * 16, F::kSpan);
+                stage_chunk<F::kSpan>(buffer + (lane / 4 + 8 * r) * F::kPitch, row, lane % 4 * 16,
+                                      F::kSpan);
             } else {
 #pragma unroll
                 for (int quarter = 0; quarter < 4; ++quarter) {
                     const bool exists = ahead * kChunk + quarter * kQuarter < n_left_;
-                    const uint8_t* const from = row + ((exists ? quarter * kQuarter : 0) + 32 * half) * F::kBytes;
+                    const uint8_t* const from =
+                        row + ((exists ? quarter * kQuarter : 0) + 32 * half) * F::kBytes;
 #pragma unroll
                     for (int i = 0; i < 32 * F::kBytes; i += 64) {
-                        cp_async(piece<F>(r, lane / 4 * 4 + quarter) + i + lane % 4 * 16, from + i + lane % 4 * 16);
+                        cp_async(piece<F>(r, lane / 4 * 4 + quarter) + i + lane % 4 * 16,
+                                 from + i + lane % 4 * 16);
                     }
                 }
             }
@@ -106,7 +114,7 @@ private:
     uint8_t* room_;
     const Codebooks* books_;
     const uint8_t* upper_;  // the current chunk of this lane's first row
-    int to_lower_, n_left_, buffer_ = 0;
+    int to_lower_, n_rows_, n_left_, buffer_ = 0;
 };
 
 struct Shared {
@@ -116,15 +124,18 @@ struct Shared {
     Codebooks books;
 };
 
-__device__ __forceinline__ void start_product(Sums<kTile>& sums, const Weights& a, const Inputs<kTile>& b) {
+__device__ __forceinline__ void start_product(Sums<kTile>& sums, const Weights& a,
+                                              const Inputs<kTile>& b) {
     const uint64_t tile = b.descriptor();
     wgmma_begin();
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) wgmma_across<kTile>(sums, a[slice], tile + b.offset(0, 16 * slice));
+    for (int slice = 0; slice < kSlices; ++slice)
+        wgmma_across<kTile>(sums, a[slice], tile + b.offset(0, 16 * slice));
     wgmma_commit();
 }
 
-__device__ __forceinline__ void multiply(Shared& shared, const Projection& p, const Partition& s, int tile, int end) {
+__device__ __forceinline__ void multiply(Shared& shared, const Projection& p, const Partition& s,
+                                         int tile, int end) {
     WeightFeed feed(shared.weights[warp_index()], &shared.books);
     int* const scales = shared.scales[warp_index()];
     Pass pass(p, s, tile, end);
@@ -133,7 +144,8 @@ __device__ __forceinline__ void multiply(Shared& shared, const Projection& p, co
 
     for (unsigned slot = 0; pass.n_tiles > 0;) {
         const int n_tokens = min(pass.n_tiles * kTile, p.input.n_tokens - pass.first_token);
-        for (int i = lane_index(); i < n_tokens; i += kWarp) cp_async<4>(scales + i, s.scales + pass.first_token + i);
+        for (int i = lane_index(); i < n_tokens; i += kWarp)
+            cp_async<4>(scales + i, s.scales + pass.first_token + i);
         cp_async_commit();
         Sums<kTile> first = {}, second = {};
 #pragma unroll 1
@@ -142,9 +154,7 @@ __device__ __forceinline__ void multiply(Shared& shared, const Projection& p, co
             with_format(p.matrices[pass.matrix].type, [&](auto format) {
                 feed.next<decltype(format)>(step & 1, step / 2 + 1 == pass.end_chunk, a);
             });
-            // The operands must be complete before the first product, or all are serialised.
-#pragma unroll
-            for (int i = 0; i < 4 * kSlices; ++i) a[i / 4][i % 4] = opaque(a[i / 4][i % 4]);
+            settle(a);
             if (pass.n_tiles == 2) {
                 start_product(first, a, shared.inputs.acquire(slot));
                 start_product(second, a, shared.inputs.acquire(slot + 1));
@@ -165,19 +175,23 @@ __device__ __forceinline__ void multiply(Shared& shared, const Projection& p, co
         if (pass.n_tiles > 0) feed.start(p.matrices[pass.matrix], pass);
         dense::finish<kTile>(p, s, place, n_tokens, scales, first);
         place.first_token += kTile;
-        if (n_tokens > kTile) dense::finish<kTile>(p, s, place, n_tokens - kTile, scales + kTile, second);
+        if (n_tokens > kTile)
+            dense::finish<kTile>(p, s, place, n_tokens - kTile, scales + kTile, second);
         __syncwarp();
     }
 }
 
-__device__ __forceinline__ void fetch_inputs(Shared& shared, const Projection& p, const Partition& s, const TileMap& map, int tile, int end) {
+__device__ __forceinline__ void fetch_inputs(Shared& shared, const Projection& p,
+                                             const Partition& s, const TileMap& map, int tile,
+                                             int end) {
     wait_for_inputs();
     for (unsigned slot = 0; tile < end;) {
         const Pass pass(p, s, tile, end);
 #pragma unroll 1
         for (int step = 2 * pass.first_chunk; step < 2 * pass.end_chunk; ++step) {
 #pragma unroll 1
-            for (int i = 0; i < pass.n_tiles; ++i) shared.inputs.fill(slot++, map, pass.first_token + i * kTile, step * kStep);
+            for (int i = 0; i < pass.n_tiles; ++i)
+                shared.inputs.fill(slot++, map, pass.first_token + i * kTile, step * kStep);
         }
         tile += pass.n_tiles;
     }
@@ -204,10 +218,14 @@ __global__ void __launch_bounds__(kThreads + kWarpgroup, 1)
 }  // namespace
 
 void launch_long_hopper(const Projection& p, const Partition& s, void* stream) {
-    const int n_tiles = ceil_div(p.input.n_tokens, kTile) * s.first_block[Projection::kMaxMatrices] * s.n_parts;
+    const int n_tiles =
+        ceil_div(p.input.n_tokens, kTile) * s.first_block[Projection::kMaxMatrices] * s.n_parts;
     const int block_tiles = ceil_div(n_tiles, current_gpu().n_sms);
-    const TileMap inputs = map_tiles(s.inputs, p.input.n_tokens, p.matrices[0].n_chunks() * kChunk * sizeof(*s.inputs), kTile);
-    launch(long_product_kernel, {unsigned(ceil_div(n_tiles, block_tiles)), kThreads + kWarpgroup, sizeof(Shared)}, stream, p, s, inputs, n_tiles, block_tiles);
+    const TileMap inputs = map_tiles(s.inputs, p.input.n_tokens,
+                                     p.matrices[0].n_chunks() * kChunk * sizeof(*s.inputs), kTile);
+    launch(long_product_kernel,
+           {unsigned(ceil_div(n_tiles, block_tiles)), kThreads + kWarpgroup, sizeof(Shared)},
+           stream, p, s, inputs, n_tiles, block_tiles);
 }
 
 }  // namespace qn::cuda::gemm

@@ -38,18 +38,21 @@ __device__ __forceinline__ int matrix_of_block(const Partition& s, int block) {
 struct Place {
     int matrix, first_row, first_token, part;
 
-    __device__ int upper_row() const { return first_row + warp_index() * kWarpRows + lane_index() / 4 * 2; }
+    __device__ int upper_row() const {
+        return first_row + warp_index() * kWarpRows + lane_index() / 4 * 2;
+    }
 };
 
 __device__ __forceinline__ Place own_place(const Job& job) {
     const int matrix = matrix_of_block(job.partition, int(blockIdx.x));
-    return {matrix, (int(blockIdx.x) - job.partition.first_block[matrix]) * kBlockRows, int(blockIdx.y) * job.tile_tokens, int(blockIdx.z)};
+    return {matrix, (int(blockIdx.x) - job.partition.first_block[matrix]) * kBlockRows,
+            int(blockIdx.y) * job.tile_tokens, int(blockIdx.z)};
 }
 
 __device__ __forceinline__ Task start(const Job& job) {
     const Partition& s = job.partition;
     const Place place = own_place(job);
-const int matrix = place.matrix, row = place.upper_row();
+    const int matrix = place.matrix, row = place.upper_row();
     const int n_chunks = job.matrices[0].n_chunks(), first_chunk = int(blockIdx.z) * s.part_chunks;
     const int first_token = place.first_token;
     return {matrix,
@@ -64,9 +67,10 @@ const int matrix = place.matrix, row = place.upper_row();
 }
 
 template <int kTokens>
-__device__ __forceinline__ void finish(const Projection& p, const Partition& s, const Place& place, int n_tokens, const int* notes, const Sums<kTokens>& sums) {
-const int matrix = place.matrix, row = place.upper_row();
-const int n_rows = p.matrices[matrix].n_out - row, mine = lane_index() % 4 * 2;
+__device__ __forceinline__ void finish(const Projection& p, const Partition& s, const Place& place,
+                                       int n_tokens, const int* notes, const Sums<kTokens>& sums) {
+    const int matrix = place.matrix, row = place.upper_row();
+    const int n_rows = p.matrices[matrix].n_out - row, mine = lane_index() % 4 * 2;
     const int first = place.first_token + mine;
     const bool whole = s.n_parts == 1, adds = whole && p.residual.data;
     const TokenRows y =

@@ -5,17 +5,11 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdlib>
 
 #include "ops/candidates.h"
 #include "ops/cuda/products/matrix.h"
 
 namespace qn::cuda {
-
-inline int knob(const char* name, int otherwise) {
-    const char* value = std::getenv(name);
-    return value ? std::atoi(value) : otherwise;
-}
 
 // Hands out consecutive parts of a workspace. With a null one it only measures.
 class Carver {

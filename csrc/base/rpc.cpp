@@ -65,14 +65,17 @@ bool ask(Socket& socket, uint8_t command, uint64_t n_zeros, void* reply, uint64_
 // ggml waits for ever on a silent server and aborts on a foreign one, so we greet it first.
 // Returns its number of devices.
 uint32_t probe(const Address& address, Deadline deadline) {
-    Socket socket(address, deadline);
-    std::array<uint8_t, kHelloReplyBytes> hello{};
     const auto no_reply = [&] {
         return std::runtime_error(
             std::chrono::steady_clock::now() >= deadline
                 ? "it does not answer. A server takes one client at a time, and may have another"
                 : "it does not speak ggml's protocol. Check the port, and the server's version");
     };
+    // A busy server would answer a greeting after we have left, and die of SIGPIPE. An empty call
+    // needs no answer, and shows whether it is free.
+    if (!Socket(address, deadline).hang_up()) throw no_reply();
+    Socket socket(address, deadline);
+    std::array<uint8_t, kHelloReplyBytes> hello{};
     if (!ask(socket, kHello, kOfferBytes, hello.data(), hello.size())) throw no_reply();
 
     // Even the last number matters: it changes with the numbering of the ops.

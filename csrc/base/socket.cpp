@@ -26,7 +26,7 @@ namespace {
 #ifdef _WIN32
 
 using Handle = SOCKET;
-constexpr int kInProgress = WSAEWOULDBLOCK;
+constexpr int kInProgress = WSAEWOULDBLOCK, kSending = SD_SEND;
 
 void start_sockets() {
     WSADATA ignored;
@@ -43,7 +43,7 @@ int poll_one(pollfd& request, int milliseconds) { return WSAPoll(&request, 1, mi
 #else
 
 using Handle = int;
-constexpr int kInProgress = EINPROGRESS;
+constexpr int kInProgress = EINPROGRESS, kSending = SHUT_WR;
 
 void start_sockets() {}
 int last_error() { return errno; }
@@ -150,6 +150,11 @@ bool Socket::receive(void* data, size_t size) {
         next += count;
     }
     return true;
+}
+
+bool Socket::hang_up() {
+    shutdown(Handle(handle_), kSending);
+    return wait(/*for_writing=*/false);
 }
 
 void keep_alive([[maybe_unused]] const Address& address) {

@@ -29,6 +29,9 @@ public:
     bool send(const void* data, size_t size);
     bool receive(void* data, size_t size);
 
+    // Says that nothing will be sent. False if the peer has not reacted by the deadline.
+    bool hang_up();
+
 private:
     explicit Socket(Deadline deadline);
     bool wait(bool for_writing) const;

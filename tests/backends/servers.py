@@ -54,11 +54,11 @@ def impostor(reply):
     """Yields the endpoint of a server that sends `reply` and waits; for None it hangs up."""
 
     def serve():
-        with contextlib.suppress(OSError), listener.accept()[0] as client:
-            if reply is not None:
-                client.sendall(reply)
-                while client.recv(4096):
-                    pass
+        for _ in ("an empty call", "a greeting"):
+            with contextlib.suppress(OSError), listener.accept()[0] as client:
+                if client.recv(4096) and reply is not None:
+                    client.sendall(reply)
+                    client.recv(4096)
 
     with socket.create_server((LOOPBACK, 0)) as listener:
         threading.Thread(target=serve, daemon=True).start()

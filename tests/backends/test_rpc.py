@@ -90,7 +90,7 @@ def test_batches(servers, light_path, model, stock):
 
 @pytest.mark.parametrize(("shares", "counts"), [(None, [4, 4]), ([1, 3], [2, 6]), ([0, 1], [0, 8])])
 def test_layers_are_split_by_memory_or_as_asked(servers, tmp_path, shares, counts):
-    path = make_model(tmp_path / "m.gguf", types="Q8_0", layers=8, attention_interval=4)
+    path = make_model(tmp_path / "m.gguf", types="Q8_0", layers=8, attention_interval=1)
     with split(path, servers, tensor_split=shares) as model:
         found = layers_on(model)
     assert [found.get(f"rpc:{server}", 0) for server in servers] == counts

@@ -25,7 +25,7 @@ from .errors import ContextFullError, DeviceError, Error, ModelFileError
 _T = TypeVar("_T")
 
 _log = logging.getLogger(__package__)
-_ffi = cffi.FFI()
+_ffi: Any = cffi.FFI()  # its stubs know neither C types nor NumPy buffers
 _loading = threading.Lock()
 _loaded: list[Any] = []  # libllama, then ours
 

@@ -31,7 +31,7 @@ def _llama() -> Any:
     return llama
 
 
-@ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+@ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)  # type: ignore[untyped-decorator]
 def _keep_errors(level: int, text: bytes, _user: object) -> None:
     if level == _LOG_ERROR:
         _errors.append(text.decode(errors="replace").strip())
@@ -147,7 +147,7 @@ class PeerModel:
         # The model keeps pointers to these. A zeroed last element ends a list.
         self._arrays = (
             (c_void_p * (len(self._devices) + 1))(*self._devices),
-            (_BufferOverride * (len(experts) + 1))(*experts),
+            (_BufferOverride * (len(experts) + 1))(*(_BufferOverride(*pair) for pair in experts)),
             (ctypes.c_float * llama.llama_max_devices())(*tensor_split),
         )
         params = llama.llama_model_default_params()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,7 +46,7 @@ class Prompter:
             if tokens and info.add_bos and info.bos_token not in (-1, tokens[0]):
                 tokens.insert(0, info.bos_token)
         else:
-            tokens = token_ids(prompt, info.n_vocab)
+            tokens = token_ids(cast("Iterable[int]", prompt), info.n_vocab)
         if not tokens:
             raise ValueError("the prompt is empty")
         return tokens

@@ -111,7 +111,7 @@ class Ram:
         """Contiguous float32, copied only if it is not."""
         if view.itemsize == 2:
             view = np.left_shift(view, 16, dtype=np.uint32).view(np.float32)
-        return np.require(view, requirements="CA")
+        return np.require(view, requirements=("C", "A"))
 
     def convert(self, dense: Array, like: Array) -> Array:
         if like.itemsize == 4:

@@ -38,4 +38,4 @@ def _operands(call: Call) -> dict[str, Array]:
 
 def _with_dense_rows(x: Array) -> Array:
     suits = x.flags.aligned and (x.ndim == 3 or x.strides[3] == x.itemsize)
-    return x if suits else np.require(x, requirements="CA")
+    return x if suits else np.require(x, requirements=("C", "A"))

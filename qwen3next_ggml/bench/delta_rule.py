@@ -44,7 +44,8 @@ def run(
 ) -> list[Row]:
     found = find_device(device)
     operands = random_operands(n_tokens)
-    runners, tiers = {}, {}
+    runners: dict[str, Runner] = {}
+    tiers = {}
     with contextlib.ExitStack() as stack:
         for choice in dict.fromkeys(["fused", *kernels]):
             name = GGML if choice == "fused" else choice

@@ -70,7 +70,7 @@ def draw(series: Sequence[Series], path: Path, title: str = "") -> None:
         figure = importlib.import_module("matplotlib.figure").Figure(
             figsize=(max(4.4 * columns, 6), 3.4 * rows + 0.5), layout="constrained"
         )
-        handles = {}
+        handles: dict[str, Any] = {}
         for index, panel in enumerate(shown, 1):
             handles |= _draw_panel(figure.add_subplot(rows, columns, index), panel, lines)
         labels = list(handles)
@@ -133,7 +133,8 @@ def _draw_panel(
             axes.minorticks_off()
         ticks = ticks[:: math.ceil(len(ticks) / 8)]
     axes.set_xticks(ticks, [f"{n // 1024}K" if n and n % 1024 == 0 else str(n) for n in ticks])
-    axes.set(title=panel.title, xlabel=_AXIS_NAMES.get(panel.axis, ""), ylabel="tokens/s")
+    xlabel = "" if panel.axis is None else _AXIS_NAMES[panel.axis]
+    axes.set(title=panel.title, xlabel=xlabel, ylabel="tokens/s")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     axes.yaxis.set_major_formatter("{x:,g}")
     axes.set_axisbelow(True)

@@ -239,7 +239,7 @@ def _normalised(record: Row, repetitions: int) -> Row:
     record = {name: value for name, value in record.items() if value not in (None, "")}
     if "t/s" in record or "test" in record:
         record = _UNSHOWN | _from_table_cells(record)
-    row = {name: _typed(name, value) for name, value in record.items() if name in FIELDS}
+    row: Row = {name: _typed(name, value) for name, value in record.items() if name in FIELDS}
     if "use_mmap" in record:
         row["load_mode"] = "mmap" if _number("use_mmap", record["use_mmap"]) else "none"
     for name in ("avg_ts", "n_prompt", "n_gen"):

@@ -74,7 +74,7 @@ def _row(case: Case, runs: Sequence[Run], loaded: Loaded, step_bytes: int | None
     samples = [sample for run in runs for sample in run.samples]
     times, speed = Sample.of(samples), speed_of_runs(case, runs)
     steps = [step for run in runs for step in run.steps]
-    row = dict.fromkeys(FIELDS) | _FIXED | loaded.fields | description(case.model)
+    row: Row = dict.fromkeys(FIELDS) | _FIXED | loaded.fields | description(case.model)
     row.update({name: value for name, value in asdict(case).items() if name in FIELDS})
     row.update(
         model_filename=case.model,

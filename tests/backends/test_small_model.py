@@ -1,0 +1,72 @@
+"""A whole model on a GPU, small enough for a software driver, which compiles shaders slowly."""
+
+from dataclasses import replace
+
+import pytest
+
+from qwen3next_ggml.selftest import reference
+from qwen3next_ggml.selftest.agreement import peer_options
+from qwen3next_ggml.selftest.device import Case
+from qwen3next_ggml.selftest.random_model import SMALL
+from qwen3next_ggml.selftest.recording import Step
+from qwen3next_ggml.selftest.weights import load_weights
+
+from ..engine.test_accuracy import error
+from ..engine.test_ops import assert_right
+from ..engines import accuracy_bound, logits_of, open_model, peer_logits
+from ..models import make_model, random_tokens
+from ..sessions import assert_holds
+
+HEADS = {"state_width": 32, "head_width": 64, "rope_width": 16}
+WIDTHS = {"width": 64, "expert_width": 32, "shared_width": 32}
+SHAPES = replace(
+    SMALL, layers=3, attention_interval=3, experts=4, experts_used=2, **HEADS, **WIDTHS
+)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("small") / "m.gguf", SHAPES)
+
+
+@pytest.fixture(params=["portable", "chunked"])
+def stock(request):
+    return request.param
+
+
+def test_ops_and_batches_match_the_reference(gpu, stock):
+    steps = (Step(70), Step(), Step(), Step(33, slot=1), Step(n_seqs=3), Step(n_seqs=3))
+    assert_right(Case("small", "F32", SHAPES, steps, whole_model=True), device=gpu, kernels=stock)
+
+
+def test_no_op_runs_on_the_cpu(path, gpu, stock, caplog):
+    with open_model(path, gpu, stock) as model, model.session() as session:
+        for count in (70, 1):
+            session.eval(random_tokens(count))
+            assert "cpu" not in {node["device"] for node in session._context.report()["nodes"]}
+    assert "so the CPU does" not in caplog.text
+
+
+def test_checkpoints(path, gpu, stock):
+    tokens = random_tokens(140)
+    with (
+        open_model(path, gpu, stock, checkpoint_bytes=1 << 26) as model,
+        model.session() as session,
+    ):
+        session.eval(tokens[:70])
+        session.eval(tokens[70:])
+        session.rewind(103)
+        assert_holds(model, session, tokens[:103])
+
+
+def test_the_accuracy_bound(path, gpu, stock):
+    tokens = random_tokens(70)
+    expected = reference.next_token_logprobs(
+        reference.Model(load_weights(path)).eval(tokens), tokens
+    )
+    with open_model(path, gpu, stock) as model:
+        options = peer_options(model)
+        ours = [error(logits_of(model, tokens, size), tokens, expected) for size in (1, None)]
+    theirs = error(peer_logits(path, tokens, options), tokens, expected)
+    print(f"\n{gpu}, {stock}: errors {ours[0]:.5f} and {ours[1]:.5f}, llama.cpp's {theirs:.5f}")
+    assert max(ours) <= accuracy_bound(theirs, gpu)

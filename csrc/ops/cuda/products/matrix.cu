@@ -50,7 +50,8 @@ std::shared_ptr<const Codebooks> upload_codebooks() {
     const std::shared_ptr<Codebooks> copy(static_cast<Codebooks*>(memory), cudaFree);
     check(cudaMemcpy(memory, &books, sizeof(books), cudaMemcpyDefault), "upload the codebooks");
     // The copy may still be under way, and kernels run on streams that do not wait for it.
-    check(cudaDeviceSynchronize(), "upload the codebooks");
+    // Waiting for the whole device would fail while another session captures a step.
+    check(cudaStreamSynchronize(nullptr), "upload the codebooks");
     return copy;
 }
 

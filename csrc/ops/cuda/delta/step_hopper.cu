@@ -12,11 +12,10 @@ public:
     static constexpr int kSize = kStepCluster;
 
     __device__ void join(int n_floats) {
-        if (threadIdx.x == 0) {
-            arrived_.init(1);
-            arrived_.arrive_expecting(n_floats * sizeof(float));
-        }
+        if (threadIdx.x == 0) arrived_.init(1);
         sync_cluster();
+        // Results may land first: the phase cannot end without this arrival.
+        if (threadIdx.x == 0) arrived_.arrive_expecting(n_floats * sizeof(float));
     }
     __device__ void send(float* to, float x) { send_to_block(0, to, x, arrived_); }
     __device__ void receive() { arrived_.wait(0); }

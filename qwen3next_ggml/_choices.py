@@ -1,5 +1,5 @@
 """The values of arguments that the library and the commands share. It imports nothing."""
 
-KERNELS = ("auto", "portable", "chunked", "fused")
+KERNELS = ("auto", "portable", "chunked")
 KV_TYPES = ("f16", "q8_0")
 MAX_THREADS = 512  # ggml's limit

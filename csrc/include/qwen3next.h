@@ -63,9 +63,8 @@ typedef struct qn_model qn_model;
 
 typedef enum {
     QN_KERNELS_AUTO,     /* tuned where possible */
-    QN_KERNELS_PORTABLE, /* stock ggml ops, with the faster form of the delta rule */
-    QN_KERNELS_CHUNKED,  /* stock ggml ops, with the chunked delta rule */
-    QN_KERNELS_FUSED     /* stock ggml ops, with ggml's delta rule: the benchmarks' baseline */
+    QN_KERNELS_PORTABLE, /* stock ggml ops, with ggml's own delta rule where it has one */
+    QN_KERNELS_CHUNKED   /* stock ggml ops, with the chunked delta rule */
 } qn_kernels;
 
 typedef enum { QN_KV_F16, QN_KV_Q8_0 } qn_kv_type;

@@ -47,8 +47,8 @@ def run(
     runners: dict[str, Runner] = {}
     tiers = {}
     with contextlib.ExitStack() as stack:
-        for choice in dict.fromkeys(["fused", *kernels]):
-            name = GGML if choice == "fused" else choice
+        for choice in dict.fromkeys(["portable", *kernels]):
+            name = GGML if choice == "portable" else choice
             rule = stack.enter_context(_open(found.name, choice, n_threads, operands))
             rule.run()
             runners[name] = rule.run

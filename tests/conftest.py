@@ -1,6 +1,7 @@
 """Fixtures and options that every test may use."""
 
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell starts background jobs with Ctrl-C ignored, and the tests' subprocesses inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "gpu: runs on a device other than the CPU")
     config.addinivalue_line("markers", "slow: takes minutes or gigabytes, and needs --slow")
 

@@ -12,7 +12,6 @@
 namespace qn::cuda {
 namespace {
 
-constexpr int kStages = 4;
 constexpr int kFetchThreads = 2 * kWarp;
 constexpr int kTokenTiles = kChunk / 8;
 
@@ -161,7 +160,7 @@ __device__ __forceinline__ void advance(float (&state)[kDim / 8][4], float (&o)[
     }
 }
 
-template <int kDim, class Value>
+template <int kDim, class Value, int kStages>
 __global__ void __launch_bounds__(kScanWarps* kWarp + kFetchThreads, 1)
     scan(const DeltaArgs args, const Chunks chunks, Columns<const Value> v, Columns<Value> out) {
     constexpr int kColumns = Stage<kDim, Value>::kColumns;
@@ -239,13 +238,19 @@ __global__ void __launch_bounds__(kScanWarps* kWarp + kFetchThreads, 1)
     }
 }
 
-template <int kDim, class Value>
+template <int kDim, class Value, int kStages = 4>
 void launch_scan(const DeltaArgs& args, const Chunks& chunks, Columns<const Value> v, Value* out,
                  void* stream) {
+    constexpr size_t kBytes = kStages * sizeof(Stage<kDim, Value>);
+    if constexpr (kBytes > kPortableSharedBytes) {
+        if (kBytes > current_gpu().shared_bytes) {
+            return launch_scan<kDim, Value, kStages - 1>(args, chunks, v, out, stream);
+        }
+    }
     const int width = args.heads.value_width();
     const Grid grid{dim3(width / Stage<kDim, Value>::kColumns, args.n_seqs),
-                    kScanWarps * kWarp + kFetchThreads, kStages * sizeof(Stage<kDim, Value>)};
-    launch(scan<kDim, Value>, grid, stream, args, chunks, v, Columns<Value>{out, width});
+                    kScanWarps * kWarp + kFetchThreads, kBytes};
+    launch(scan<kDim, Value, kStages>, grid, stream, args, chunks, v, Columns<Value>{out, width});
 }
 
 }  // namespace

@@ -367,6 +367,10 @@ class Context(_Handle):
     def read_logits(self, out: NDArray[np.float32]) -> None:
         _check(self._lib.qn_logits(self._pointer, *_floats(out)))
 
+    def fetch_logits(self) -> None:
+        """Bring the last step's logits to RAM, where samplers read them."""
+        _check(self._lib.qn_logits_row(self._pointer, 0, _ffi.new("const float**")))
+
     def length(self, slot: int = 0) -> int:
         return int(self._lib.qn_slot_length(self._pointer, slot))
 

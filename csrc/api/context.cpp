@@ -24,6 +24,10 @@ qn_status qn_logits(qn_context* c, float* logits, size_t count) {
     return guarded([&] { c->context.read_logits(logits, count); });
 }
 
+qn_status qn_logits_row(qn_context* c, int32_t row, const float** logits) {
+    return guarded([&] { *logits = c->context.logits_row(row); });
+}
+
 int32_t qn_slot_length(const qn_context* c, int32_t slot) { return c->context.length(slot); }
 
 qn_status qn_slot_reset(qn_context* c, int32_t slot) {

@@ -171,6 +171,10 @@ qn_status qn_eval(qn_context* context, const qn_step* step);
 /* Copies the last step's logits, [rows][n_vocab]. `count` must be their number. */
 qn_status qn_logits(qn_context* context, float* logits, size_t count);
 
+/* A row of them where it lies in RAM, until the next step. From a GPU, the first call fetches all
+ * rows. */
+qn_status qn_logits_row(qn_context* context, int32_t row, const float** logits);
+
 /* How many tokens the slot holds; -1 if there is no such slot. */
 int32_t qn_slot_length(const qn_context* context, int32_t slot);
 qn_status qn_slot_reset(qn_context* context, int32_t slot);

@@ -31,8 +31,10 @@ Tensor Builder::emit(Tensor t) {
     ggml_build_forward_expand(graph_, t);
     for (int i = int(nodes_.size()); i < ggml_graph_n_nodes(graph_); ++i) {
         Tensor node = ggml_graph_node(graph_, i);
-        nodes_.push_back(
-            {node, is_view(node->op) ? Kind::view : Kind::stock, int(phases_.size()) - 1});
+        const auto upload = uploads_.find(node);
+        const Kind kind = is_view(node->op) ? Kind::view : Kind::stock;
+        nodes_.push_back(upload != uploads_.end() ? upload->second
+                                                  : Node{node, kind, int(phases_.size()) - 1});
         const auto viewed = homes_.find(node->view_src);
         homes_[node] = viewed != homes_.end() ? viewed->second : &device();
     }
@@ -73,16 +75,8 @@ Tensor Builder::upload(Tensor weights, Tensor room) {
     Tensor copy = ggml_new_tensor(ctx(), weights->type, GGML_MAX_DIMS, weights->ne);
     copy->op = GGML_OP_VIEW;
     copy->src[0] = copy->view_src = room;
-    emit(copy);
-    nodes_.back().kind = Kind::upload;
-    nodes_.back().weights = weights;
+    uploads_[copy] = {copy, Kind::upload, int(phases_.size()) - 1, {}, nullptr, weights};
     return copy;
-}
-
-Tensor Builder::release_uploads(Tensor x) {
-    Tensor same = slice(x, 0, x->ne[0]);
-    nodes_.back().kind = Kind::release;
-    return same;
 }
 
 Tensor Builder::positions() {

@@ -62,7 +62,6 @@ public:
         kernel,
         transfer,  // copies its source from the CPU to a GPU, or back
         upload,    // copies `weights` from RAM into its source, a scratch leaf on a GPU
-        release,   // a view that marks the last use of the weights uploaded so far
     };
 
     struct Node {
@@ -102,6 +101,9 @@ public:
     Tensor kernel(ggml_type type, Shape shape, const std::vector<Tensor>& sources, Kernel kernel,
                   size_t workspace_bytes = 0);
 
+    // Weights that are being uploaded count as sources. Null for others.
+    Tensor if_uploaded(Tensor weights) const { return uploads_.count(weights) ? weights : nullptr; }
+
     // int32 [Batch::size()], on the current device: each token's index in its sequence.
     Tensor positions();
 
@@ -135,17 +137,14 @@ public:
     // ---- For Ops and the runtime ----
 
     void begin(Phase phase) { phases_.push_back(std::move(phase)); }
-    Phase& current_phase() { return phases_.back(); }
     const Device& device_of(Tensor activation) const { return *homes_.at(activation); }
 
     // A copy of x on the current device.
     Tensor transfer(Tensor x);
 
-    // `weights`, copied from RAM into `room` on the current device.
+    // `weights`, copied from RAM into `room` on the current device. The copy is scheduled by the
+    // first node that reads it, so that earlier ones need not wait for it.
     Tensor upload(Tensor weights, Tensor room);
-
-    // x, which the last kernels that read uploaded weights have computed.
-    Tensor release_uploads(Tensor x);
 
     const Phase& phase_of(const Node& node) const { return phases_[node.phase]; }
     const std::vector<Phase>& phases() const { return phases_; }
@@ -168,6 +167,7 @@ private:
     std::map<std::pair<std::string, const Device*>, Tensor> once_;
     std::map<const Device*, Needs> needs_;
     std::unordered_map<Tensor, const Device*> homes_;
+    std::unordered_map<Tensor, Node> uploads_;
 };
 
 }  // namespace qn

@@ -142,7 +142,7 @@ Tensor Ops::experts(Tensor x, const Routing& routing, const ExpertWeights& w) {
         // Without a tuned tier ggml's scheduler runs the step, and it copies weights by itself.
         if (!tuned(here)) return experts_beside(op, w);
         op.routed = upload(here, w.routed);
-        return builder_.release_uploads(experts_beside(op, w));
+        return experts_beside(op, w);
     }
 
     // Only what is too large for the GPU runs on the CPU.
@@ -173,8 +173,8 @@ Tensor Ops::shared_expert(Tensor x, const Routing& routing, const ExpertWeights&
     return project_add(swiglu(gate, up, routing.shared_logit), w.shared.down, x);
 }
 
-// All layers share the room: the link is so much slower than the products that a second set, filled
-// while the first is in use, would gain a few percent and cost a layer's worth of the GPU's memory.
+// All layers share three rooms. Gate and up are multiplied while down arrives, and down while the
+// next gate does, so the link never rests.
 Mlp Ops::upload(const Device& device, const Mlp& experts) {
     builder_.begin({"upload", "copy", &device});
     const auto send = [&](const char* role, Tensor weights) {

@@ -55,14 +55,18 @@ void Context::check(const qn_step& step) const {
     for (int i = 0; i < step.n_seqs * step.n_tokens; ++i) model_.check_token(step.tokens[i]);
 }
 
-void Context::eval(const qn_step& step) {
-    check(step);
-    // After a failure the device may be in no state to be called, so its slots are cleared only
-    // now.
+// After a failure the device may be in no state to be called, so this waits for the slots' next
+// use.
+void Context::clear_failed_slots() {
     for (int slot = 0; stale_ && slot < options_.n_slots; ++slot) {
         if (lengths_[slot] == 0) memory_.reset(slot);
     }
     stale_ = false;
+}
+
+void Context::eval(const qn_step& step) {
+    check(step);
+    clear_failed_slots();
 
     int* const lengths = lengths_.data() + step.first_slot;
     positions_.clear();
@@ -76,6 +80,7 @@ void Context::eval(const qn_step& step) {
 
     tokens_ = step.tokens;
     found_.clear();
+    has_host_logits_ = false;
     if (key != key_) {
         key_.reset();
         build(step, batch);
@@ -127,10 +132,16 @@ void Context::read_logits(float* logits, size_t count) const {
 const float* Context::logits_row(int index) {
     check_row(index);
     if (ggml_backend_buffer_is_host(logits_->buffer)) return row(logits_, index);
-    row_.resize(n_vocab());
-    ggml_backend_tensor_get(logits_, row_.data(), index * logits_->nb[1],
-                            row_.size() * sizeof(float));
-    return row_.data();
+    const size_t count = size_t(ggml_nelements(logits_));
+    if (host_logits_.size() < count * sizeof(float)) {
+        host_logits_ = {};
+        host_logits_ = Buffer(cpu_device(), staging_type(model_.device_of(model_.weights().output)),
+                              count * sizeof(float), "a step's logits");
+    }
+    auto* const rows = reinterpret_cast<float*>(host_logits_.base());
+    if (!has_host_logits_) read_rows(logits_, rows, count);
+    has_host_logits_ = true;
+    return rows + index * logits_->ne[0];
 }
 
 std::optional<std::vector<Candidate>> Context::candidates(int row, int count) {
@@ -176,9 +187,10 @@ void Context::copy(int from, int to) {
 
 std::vector<Memory::Span> Context::state_spans(int slot, size_t size) const {
     check_slot(slot);
-    require(size == model_.state_bytes(), "A state has ", model_.state_bytes(), " bytes, not ",
+    const std::vector<Memory::Span> spans = memory_.state_spans(slot);
+    require(size == Memory::size_of(spans), "A state has ", Memory::size_of(spans), " bytes, not ",
             size, '.');
-    return memory_.state_spans(slot);
+    return spans;
 }
 
 std::vector<Memory::Span> Context::kv_spans(int slot, int first, int count, size_t size) const {
@@ -190,7 +202,8 @@ std::vector<Memory::Span> Context::kv_spans(int slot, int first, int count, size
     return memory_.kv_spans(slot, first, count);
 }
 
-void Context::read_state(int slot, void* data, size_t size) const {
+void Context::read_state(int slot, void* data, size_t size) {
+    clear_failed_slots();
     memory_.read(state_spans(slot, size), static_cast<char*>(data));
 }
 

@@ -18,7 +18,7 @@ public:
 
     // The last step's results.
     void read_logits(float* logits, size_t count) const;
-    const float* logits_row(int row);
+    const float* logits_row(int row);  // in RAM, until the next step
     // At least the `count` best of a row, if the device found them.
     std::optional<std::vector<Candidate>> candidates(int row, int count);
     int n_vocab() const { return model_.n_vocab(); }
@@ -28,7 +28,7 @@ public:
     }
     void reset(int slot);
     void copy(int from, int to);
-    void read_state(int slot, void* data, size_t size) const;
+    void read_state(int slot, void* data, size_t size);
     void write_state(int slot, int length, const void* data, size_t size);
     size_t kv_bytes_per_token() const { return Memory::size_of(memory_.kv_spans(0, 0, 1)); }
     void read_kv(int slot, int first, int count, void* data, size_t size) const;
@@ -43,6 +43,7 @@ private:
     using Key = std::tuple<int, int, int, int, qn_logits_mode, int, qn_inspect_mode>;
 
     void check(const qn_step& step) const;
+    void clear_failed_slots();
     void check_slot(int slot) const;
     void check_row(int row) const;
     std::vector<Memory::Span> state_spans(int slot, size_t size) const;
@@ -61,8 +62,10 @@ private:
     const int32_t* tokens_ = nullptr;
     std::vector<int32_t> positions_;
     Tensor logits_ = nullptr, candidates_ = nullptr;
-    std::vector<float> row_;
-    std::vector<Candidate> found_;  // of all rows; fetched when first asked for
+    // Both are fetched for all rows, when the first is asked for.
+    Buffer host_logits_;
+    bool has_host_logits_ = false;
+    std::vector<Candidate> found_;
 };
 
 }  // namespace qn

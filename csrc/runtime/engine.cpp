@@ -26,16 +26,13 @@ bool has_cuda_tier([[maybe_unused]] const Device& device) {
 #endif
 }
 
-bool is_on_gpu(const Builder& builder, const Builder::Node& node, Builder::Kind kind) {
-    return node.kind == kind && !builder.phase_of(node).device->is_cpu();
-}
-
 // Our runner, unlike ggml's scheduler, cannot hand a node that its GPU refuses to the CPU.
 bool suits_cuda_runner(const Builder& builder) {
     return std::none_of(builder.nodes().begin(), builder.nodes().end(),
                         [&](const Builder::Node& node) {
-                            return is_on_gpu(builder, node, Builder::Kind::stock) &&
-                                   !is_supported(*builder.phase_of(node).device, node.tensor);
+                            const Device& device = *builder.phase_of(node).device;
+                            return node.kind == Builder::Kind::stock && !device.is_cpu() &&
+                                   !is_supported(device, node.tensor);
                         });
 }
 

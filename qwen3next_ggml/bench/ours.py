@@ -28,7 +28,6 @@ class OurSequences:
         self.after_step: Callable[[], object] | None = None
         self._slots = range(case.n_seqs)
         self._state_bytes = model.info.state_bytes
-        self._logits = np.zeros((case.n_seqs, model.info.n_vocab), np.float32)
 
     def decode(self, tokens: Tokens) -> None:
         size = self.context.options.n_ubatch
@@ -37,11 +36,11 @@ class OurSequences:
             self.context.eval(tokens[start : start + size].tolist(), logits=logits)
             if self.after_step:
                 self.after_step()
-        self.context.read_logits(self._logits[0])
+        self.context.fetch_logits()
 
     def step(self, tokens: Tokens) -> None:
         self.context.eval(tokens.tolist(), n_seqs=len(tokens))
-        self.context.read_logits(self._logits)
+        self.context.fetch_logits()
         if self.after_step:
             self.after_step()
 

@@ -18,9 +18,10 @@ target_sources(qn_core PRIVATE
 qn_hopper_sources(qn_core attention/prefill_hopper.cu delta/step_hopper.cu)
 target_sources(qn_core PRIVATE
     products/candidates.cu
+    products/convert.cu
     products/gemm.cpp
     products/gemm_ampere.cu
-    products/gemm_convert.cu
+    products/gemm_parts.cu
     products/gemm_dispatch.cu
     products/gemm_experts.cpp
     products/gemv.cpp
@@ -29,6 +30,8 @@ target_sources(qn_core PRIVATE
     products/gemv_project.cu
     products/matrix.cu
     products/products.cpp
+    products/slab.cpp
+    products/slab_project.cu
     products/swiglu.cu
     tier_products.cpp)
 qn_hopper_sources(qn_core products/gemm_experts_narrow_hopper.cu

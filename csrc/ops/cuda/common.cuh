@@ -17,7 +17,10 @@ __device__ __forceinline__ int warp_index() { return int(threadIdx.x / kWarp); }
 
 // Tells the compiler that all lanes agree on x, which then takes no register of theirs. The whole
 // warp must call.
-__device__ __forceinline__ int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
+template <class T>
+__device__ __forceinline__ T uniform(T x) {
+    return __shfl_sync(kAllLanes, x, 0);
+}
 
 template <class To, class From>
 __device__ __forceinline__ To bit_cast(const From& from) {
@@ -25,6 +28,13 @@ __device__ __forceinline__ To bit_cast(const From& from) {
     To to;
     memcpy(&to, &from, sizeof(To));
     return to;
+}
+
+// opaque() for a pointer.
+template <class T>
+__device__ __forceinline__ T* opaque_pointer(T* p) {
+    const int2 words = bit_cast<int2>(p);
+    return bit_cast<T*>(make_int2(opaque(words.x), opaque(words.y)));
 }
 
 // The object of type T at an address that is aligned for it: one wide load or store.

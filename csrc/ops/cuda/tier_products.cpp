@@ -16,7 +16,8 @@ int n_tokens(Tensor x) { return int(x->ne[1]); }
 TokenRows token_rows(Tensor x) { return x ? TokenRows{row(x), row_stride(x)} : TokenRows{}; }
 
 bool is_aligned(Tensor x) {
-    return x->nb[1] % 16 == 0 && x->view_offs % 16 == 0 && x->ne[1] <= kMaxTokens;
+    return (x->ne[1] == 1 || x->nb[1] % 16 == 0) && x->view_offs % 16 == 0 &&
+           x->ne[1] <= kMaxTokens;
 }
 
 bool are_supported(const std::vector<Tensor>& weights) {
@@ -87,8 +88,9 @@ Tensor CudaTier::experts(Builder& b, const Experts& op) {
     std::vector<Tensor> weights{op.routed.gate, op.routed.up, op.routed.down};
     if (op.shared) weights.insert(weights.end(), {op.shared->gate, op.shared->up, op.shared->down});
     const int64_t n_experts = op.routing.logits->ne[0];
-    if (!is_aligned(op.x) || !is_aligned(op.residual) || !are_supported(weights) ||
-        n_experts > Mixture::kMaxExperts || op.n_used > Mixture::kMaxUsed) {
+    if (!is_aligned(op.x) || !is_aligned(op.residual) || !is_aligned(op.routing.logits) ||
+        !are_supported(weights) || n_experts > Mixture::kMaxExperts ||
+        op.n_used > Mixture::kMaxUsed) {
         return nullptr;
     }
     const auto describe = [=, books = codebooks_.get()](Tensor y) {
@@ -110,13 +112,16 @@ Tensor CudaTier::experts(Builder& b, const Experts& op) {
     const size_t workspace = mixture_workspace(describe(nullptr));
     // The first phase's results stay in the workspace; its node only orders the two.
     Tensor first = b.kernel(
-        GGML_TYPE_F32, {}, {op.x, op.routing.logits, op.routing.shared_logit},
+        GGML_TYPE_F32, {},
+        {op.x, op.routing.logits, op.routing.shared_logit, b.if_uploaded(op.routed.gate),
+         b.if_uploaded(op.routed.up)},
         [=](const Call& c) { launch_experts_up(describe(nullptr), c.workspace, c.stream); },
         workspace);
     b.phase("experts_down");
     return b.kernel(
         GGML_TYPE_F32, {op.x->ne[0], op.x->ne[1]},
-        {first, op.routing.logits, op.routing.shared_logit, op.residual},
+        {first, op.routing.logits, op.routing.shared_logit, op.residual,
+         b.if_uploaded(op.routed.down)},
         [=](const Call& c) { launch_experts_down(describe(c.out), c.workspace, c.stream); },
         workspace);
 }

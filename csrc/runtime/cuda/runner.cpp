@@ -50,7 +50,7 @@ public:
             bool capturable = true;
             for (size_t i = segment.first; i < segment.end; ++i) {
                 const Builder::Node& node = builder.nodes()[i];
-                capturable &= node.kind != Kind::upload && node.kind != Kind::release;
+                capturable &= node.kind != Kind::upload;
                 measured_[node.phase].launches += segment.graph && node.kind != Kind::view;
             }
             stages_.push_back({std::move(segment), capturable});
@@ -144,11 +144,12 @@ private:
         if (profile_) measured_[builder_->nodes()[segment.first].phase].seconds += elapsed.count();
     }
 
-    // A capture costs more than it saves on a step that runs once, as most prompts' steps do. A
-    // profile needs it at once, or it would time the host's launching.
+    // A capture pays only over many runs of short kernels, which is to say in decode. A profile
+    // needs it at once, or it would time the host's launching.
     void run_on_stream(Stage& stage) {
         const cudaStream_t stream = select(*stage.segment.device);
-        if (!stage.captured && stage.capturable && (n_runs_ > 0 || profile_)) {
+        const bool repeats = n_runs_ > 0 && builder_->batch().n_tokens == 1;
+        if (!stage.captured && stage.capturable && (repeats || profile_)) {
             stage.captured = capture(stream, [&] { enqueue(stage, stream); });
         }
         if (stage.captured) {
@@ -170,8 +171,7 @@ private:
         stage.phases.clear();
         for (size_t i = stage.segment.first; i < stage.segment.end; ++i) {
             const Builder::Node& node = builder_->nodes()[i];
-            if (node.kind == Kind::release) lane.uploader->release(stream);
-            if (node.kind == Kind::view || node.kind == Kind::release) continue;
+            if (node.kind == Kind::view) continue;
             if (stage.phases.empty() || stage.phases.back() != node.phase) {
                 stamp_next();
                 stage.phases.push_back(node.phase);
@@ -189,6 +189,10 @@ private:
         Tensor out = node.tensor;
         if (node.kind == Kind::kernel) {
             node.kernel({out, node.workspace, 0, 1, stream});
+            for (Tensor source : out->src) {
+                if (builder_->if_uploaded(source))
+                    lane.uploader->release(row<char>(source), stream);
+            }
         } else if (node.kind == Kind::upload) {
             if (!lane.uploader) lane.uploader.emplace(*builder_->phase_of(node).device, n_threads_);
             lane.uploader->send(node.weights, row<char>(out), stream);

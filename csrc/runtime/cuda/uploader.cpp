@@ -1,7 +1,6 @@
 #include "runtime/cuda/uploader.h"
 
-#include <cstring>
-
+#include "base/bulk_copy.h"
 #include "base/parallel.h"
 #include "ops/builder.h"
 
@@ -17,7 +16,7 @@ void gather(const ggml_tensor* weights, size_t offset, size_t size, char* out) {
     for (const size_t end = offset + size; offset < end;) {
         const size_t within = offset % matrix_bytes;
         const size_t count = std::min(matrix_bytes - within, end - offset);
-        std::memcpy(out, row<char>(weights, 0, int64_t(offset / matrix_bytes)) + within, count);
+        copy_past_cache(out, row<char>(weights, 0, int64_t(offset / matrix_bytes)) + within, count);
         out += count;
         offset += count;
     }
@@ -30,18 +29,21 @@ Uploader::Uploader(const Device& device, int n_threads)
       n_workers_(std::min(n_threads, kMaxWorkers)),
       pinned_(cpu_device(), staging_type(device), 2 * n_workers_ * kSlotBytes, "uploading experts"),
       copies_(make_stream()),
-      fence_(make_event()) {
+      arrived_(make_event()) {
     for (int i = 0; i < 2 * n_workers_; ++i)
         slots_.push_back({pinned_.base() + i * kSlotBytes, make_event()});
 }
 
-void Uploader::release(cudaStream_t stream) {
-    check(cudaEventRecord(fence_.get(), stream), "order an upload");
-    check(cudaStreamWaitEvent(copies_.get(), fence_.get()), "order an upload");
+void Uploader::release(const char* target, cudaStream_t stream) {
+    Event& event = released_[target];
+    if (!event) event = make_event();
+    check(cudaEventRecord(event.get(), stream), "order an upload");
 }
 
 void Uploader::send(const ggml_tensor* weights, char* target, cudaStream_t stream) {
     const size_t size = weights->nb[1] * ggml_nrows(weights);
+    if (const auto use = released_.find(target); use != released_.end())
+        check(cudaStreamWaitEvent(copies_.get(), use->second.get()), "order an upload");
     check(cudaMemsetAsync(target + size, 0, kUploadTailBytes, copies_.get()), "upload experts");
     parallel_for(ceil_div(size, kSlotBytes), n_workers_, [&](size_t piece, int worker) {
         select_gpu(ordinal_);
@@ -55,8 +57,8 @@ void Uploader::send(const ggml_tensor* weights, char* target, cudaStream_t strea
               "upload experts");
         check(cudaEventRecord(slot.emptied.get(), copies_.get()), "upload experts");
     });
-    check(cudaEventRecord(fence_.get(), copies_.get()), "order an upload");
-    check(cudaStreamWaitEvent(stream, fence_.get()), "order an upload");
+    check(cudaEventRecord(arrived_.get(), copies_.get()), "order an upload");
+    check(cudaStreamWaitEvent(stream, arrived_.get()), "order an upload");
 }
 
 }  // namespace qn::cuda

@@ -1,6 +1,7 @@
 // Streams weights from the mapped file to a GPU, beside the kernels that are running there.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "base/buffer.h"
@@ -14,10 +15,10 @@ class Uploader {
 public:
     Uploader(const Device& device, int n_threads);
 
-    // What is on `stream` by now is the last use of the weights sent so far.
-    void release(cudaStream_t stream);
+    // What is on `stream` by now is the last use of the weights at `target`.
+    void release(const char* target, cudaStream_t stream);
 
-    // Copies `weights` to `target` once the last release has passed, and makes `stream` wait for
+    // Copies `weights` to `target` once its last release has passed, and makes `stream` wait for
     // them. It returns when the last piece is on its way.
     void send(const ggml_tensor* weights, char* target, cudaStream_t stream);
 
@@ -31,7 +32,8 @@ private:
     Buffer pinned_;
     std::vector<Slot> slots_;
     Stream copies_;
-    Event fence_;
+    Event arrived_;
+    std::map<const char*, Event> released_;
 };
 
 }  // namespace qn::cuda

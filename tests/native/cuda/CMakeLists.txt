@@ -64,10 +64,11 @@ qn_cuda_test(attention TESTS attention_test.cpp
 qn_cuda_test(products
     TESTS products_bench.cpp products_test.cpp random_matrix.cpp
     KERNELS products/candidates.cu products/gemm.cpp products/gemm_ampere.cu
-        products/gemm_convert.cu products/gemm_dispatch.cu
+        products/convert.cu products/gemm_parts.cu products/gemm_dispatch.cu
         products/gemm_experts.cpp products/gemv_experts_down.cu
         products/gemv_experts_up.cu products/gemv_project.cu products/matrix.cu
         products/products.cpp products/swiglu.cu products/gemv.cpp
+        products/slab.cpp products/slab_project.cu
     HOPPER_KERNELS products/gemm_experts_narrow_hopper.cu
         products/gemm_experts_wide_hopper.cu
         products/gemm_hopper.cu

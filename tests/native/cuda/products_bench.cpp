@@ -9,10 +9,11 @@ using namespace test;
 constexpr int kEmbd = 2048, kQkv = 8192, kValues = 4096, kGates = 64, kVocab = 151936;
 constexpr int kExperts = 512, kUsed = 10, kWidth = 512;
 constexpr int kLayers = 48, kMaxTokens = 4096;
-constexpr ggml_type kQ4 = GGML_TYPE_Q4_K, kQ6 = GGML_TYPE_Q6_K, kF32 = GGML_TYPE_F32;
+constexpr ggml_type kQ4 = GGML_TYPE_Q4_K, kQ6 = GGML_TYPE_Q6_K, kQ8 = GGML_TYPE_Q8_0,
+                    kF32 = GGML_TYPE_F32;
 
 struct Types {
-    ggml_type qkv, dense, gate, down;
+    ggml_type qkv, dense, gate, down, shared_gate, shared_down;
 };
 
 struct Step {
@@ -33,6 +34,9 @@ public:
           gate_(t.gate, kEmbd, kWidth, kStored),
           up_(t.gate, kEmbd, kWidth, kStored),
           down_(t.down, kWidth, kEmbd, kStored),
+          shared_{{t.shared_gate, kEmbd, kWidth, kLayers},
+                  {t.shared_gate, kEmbd, kWidth, kLayers},
+                  {t.shared_down, kWidth, kEmbd, kLayers}},
           books_(codebooks_for({qkv_.matrix(), z_.matrix(), gate_.matrix(), down_.matrix()})) {}
 
     std::vector<Step> steps(int n) const {
@@ -64,7 +68,7 @@ public:
     }
 
 private:
-    static constexpr int kStored = 2 * kExperts + kLayers;
+    static constexpr int kStored = 2 * kExperts;
 
     ProductInput input(int n, int layer) const {
         return {{x_.data(), kEmbd}, n, norms_.data() + layer * kEmbd, 1e-6f, books_};
@@ -74,26 +78,25 @@ private:
         double idle = 1;
         for (int t = 0; t < n; ++t) idle *= 1 - double(kUsed) / kExperts;
         const double bytes = 2 * gate_.expert_bytes() + down_.expert_bytes();
+        const double shared_bytes = 2 * shared_[0].expert_bytes() + shared_[2].expert_bytes();
         const auto run = [=](void* stream, int layer) {
             Mixture m;
             m.input = input(n, layer);
             m.logits = m.shared_logit = {x_.data() + layer * 16 * kExperts, kExperts};
             m.n_experts = kExperts, m.n_used = kUsed;
-            for (int kind = 0; kind < 2; ++kind) {
-                const int first = kind ? 2 * kExperts + layer : layer % 2 * kExperts;
-                m.gate[kind] = gate_.matrix(first);
-                m.up[kind] = up_.matrix(first);
-                m.down[kind] = down_.matrix(first);
-            }
+            const int first = layer % 2 * kExperts;
+            m.gate[0] = gate_.matrix(first), m.gate[1] = shared_[0].matrix(layer);
+            m.up[0] = up_.matrix(first), m.up[1] = shared_[1].matrix(layer);
+            m.down[0] = down_.matrix(first), m.down[1] = shared_[2].matrix(layer);
             m.residual = m.input.x, m.y = {y_.data(), kEmbd};
             launch_experts_up(m, workspace_.data(), stream);
             launch_experts_down(m, workspace_.data(), stream);
         };
-        return {"experts", bytes * (1 + kExperts * (1 - idle)),
+        return {"experts", shared_bytes + bytes * kExperts * (1 - idle),
                 6. * n * (kUsed + 1) * kEmbd * kWidth, run};
     }
 
-    RandomMatrix qkv_, z_, gates_, out_, router_, shared_gate_, gate_, up_, down_;
+    RandomMatrix qkv_, z_, gates_, out_, router_, shared_gate_, gate_, up_, down_, shared_[3];
     const Codebooks* books_;
     Buffer<float> x_{random_floats(1000003), kMaxTokens * kValues};
     Buffer<float> norms_{random_floats(kLayers * kEmbd, 0.3f, 1)};
@@ -117,9 +120,9 @@ void time_steps(const std::string& label, const Layers& layers, int n_tokens) {
 
 const Benchmark layers("products of a layer", [] {
     const std::pair<const char*, Types> mixes[] = {
-        {"Q4_K", {kQ4, kQ4, kQ4, kQ4}},
-        {"Q4_K and Q6_K", {kQ6, kQ4, kQ4, kQ6}},
-        {"low-bit", {GGML_TYPE_Q8_0, GGML_TYPE_Q8_0, GGML_TYPE_IQ3_XXS, GGML_TYPE_Q3_K}}};
+        {"Q4_K", {kQ4, kQ4, kQ4, kQ4, kQ4, kQ4}},
+        {"Q4_K and Q6_K", {kQ6, kQ4, kQ4, kQ6, kQ4, kQ6}},
+        {"low-bit", {kQ8, kQ8, GGML_TYPE_IQ3_XXS, GGML_TYPE_Q3_K, kQ8, kQ8}}};
     for (const auto& [name, types] : mixes) {
         const Layers mix(types);
         for (int n_tokens : {1, 4, 16, 512, 4096}) time_steps(name, mix, n_tokens);
@@ -127,7 +130,7 @@ const Benchmark layers("products of a layer", [] {
 });
 
 const Benchmark output("products of the output", [] {
-    const Layers layers({kQ4, kQ4, kQ4, kQ4});
+    const Layers layers({kQ4, kQ4, kQ4, kQ4, kQ4, kQ4});
     const RandomMatrix weights(kQ6, kEmbd, kVocab, 2);
     for (int n_tokens : {1, 4, 16}) {
         const Step step = layers.projection("logits", n_tokens, {&weights});

@@ -21,80 +21,114 @@ __device__ __forceinline__ Choice read_choice(const Choice* choice) {
     return {__ldcg(&choice->expert), __ldcg(&choice->value)};
 }
 
-__device__ __forceinline__ const float* opaque_pointer(const float* p) {
-    const int2 words = bit_cast<int2>(p);
-    return bit_cast<const float*>(make_int2(opaque(words.x), opaque(words.y)));
-}
+// Ranks a row of logits. Its constructor reads none of them, and so can come before the wait.
+class Ranker {
+public:
+    __device__ __forceinline__ Ranker(const float* logits, int n_experts, Shortlist& list)
+        : mine_(opaque_pointer(logits + 4 * lane_index())),
+          left_(opaque(n_experts - 4 * lane_index())),
+          list_(list) {}
 
-// Gives lane i < count the expert with the i-th largest logit, and that logit. Among equals the
-// lower expert wins.
-__device__ __forceinline__ Choice rank_experts(const float* row, int n_experts, int count,
-                                               Shortlist& list) {
-    constexpr int kEach = Mixture::kMaxExperts / kWarp;
-    const int lane = lane_index(), left = n_experts - lane;
-    // Conditional loads would go in batches, as predicates are few. And the compiler would rebuild
-    // the row's address for each.
-    const float* base = opaque_pointer(row);
-    float logits[kEach];
-#pragma unroll
-    for (int i = 0; i < kEach; ++i)
-        logits[i] = __ldcg(base + unsigned(min(i * kWarp + lane, n_experts - 1)));
-    uint32_t keys[kEach], best = 0;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-        keys[i] = i * kWarp < left ? sort_key(logits[i]) : 0;
-        best = max(best, keys[i]);
-    }
-
-    // The count-th largest of the lanes' best is a bar that enough logits reach, and few more.
-    uint32_t bar = 0;
+    // The `count` largest logits and their experts, best first. Among equals the lower expert wins.
+    __device__ __forceinline__ const Choice* rank(int count) const {
+        float logits[kEach];
+        load(logits);
+        const int size = shortlist(logits, find_bar(logits, count));
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-        bar = __reduce_max_sync(kAllLanes, best);
-        if (best == bar) best = 0;
-    }
-    bar = max(bar, 1u);
-    int mine = 0;
-#pragma unroll
-    for (uint32_t key : keys) mine += key >= bar;
-    // A prefix sum, bit by bit, as votes need not wait for each other.
-    int place = 0;
-#pragma unroll
-    for (int bit = 1; bit <= kEach; bit *= 2) {
-        place += bit * __popc(__ballot_sync(kAllLanes, mine & bit) & ((1u << lane) - 1));
-    }
-    const int size = __reduce_add_sync(kAllLanes, mine);
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-        if (keys[i] >= bar)
-            list.entries[place++] = uint64_t(keys[i]) << 32 | ~uint32_t(i * kWarp + lane);
-    }
-    if (lane < 4) list.entries[size + lane] = 0;
-    __syncwarp();
-
+        for (int i = lane_index(); i < size; i += kWarp) {
+            const uint64_t entry = list_.entries[i];
+            int rank = 0;
 #pragma unroll 1
-    for (int i = lane; i < size; i += kWarp) {
-        const uint64_t entry = list.entries[i];
-        int rank = 0;
-#pragma unroll 1
-        for (int first = 0; first < size; first += 4) {
+            for (int first = 0; first < size; first += Shortlist::kStride) {
 #pragma unroll
-            for (int j = first; j < first + 4; ++j) rank += list.entries[j] > entry;
+                for (int j = 0; j < Shortlist::kStride; ++j)
+                    rank += list_.entries[first + j] > entry;
+            }
+            if (rank < count)
+                list_.ranked[rank] = {int(~uint32_t(entry)), from_sort_key(uint32_t(entry >> 32))};
         }
-        if (rank < count)
-            list.ranked[rank] = {int(~uint32_t(entry)), from_sort_key(uint32_t(entry >> 32))};
+        __syncwarp();
+        return list_.ranked;
     }
-    __syncwarp();
-    return lane < count ? list.ranked[lane] : Choice{};
-}
+
+private:
+    static constexpr int kEach = Mixture::kMaxExperts / kWarp;
+
+    // From this lane's first expert to its i-th.
+    static constexpr int offset(int i) { return i / 4 * 4 * kWarp + i % 4; }
+
+    __device__ __forceinline__ void load(float (&logits)[kEach]) const {
+#pragma unroll
+        for (int i = 0; i < kEach; i += 4) {
+            float4 four = {};
+            if (offset(i) < left_) four = __ldcg(&at<float4>(mine_ + offset(i)));
+            logits[i] = four.x, logits[i + 1] = four.y, logits[i + 2] = four.z,
+            logits[i + 3] = four.w;
+        }
+        if (offset(kEach - 1) < left_) return;
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) logits[i] = offset(i) < left_ ? logits[i] : -INFINITY;
+    }
+
+    // The count-th largest of the lanes' best: enough logits reach it, and few more.
+    __device__ __forceinline__ float find_bar(const float (&logits)[kEach], int count) const {
+        float best[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) best[i % 4] = fmaxf(best[i % 4], logits[i]);
+        const float mine = fmaxf(fmaxf(best[0], best[1]), fmaxf(best[2], best[3]));
+        list_.bests[lane_index()] = mine;
+        __syncwarp();
+        float4 above = {};
+#pragma unroll
+        for (int i = 0; i < kWarp; i += 4) {
+            const float4 theirs = at<float4>(list_.bests + i);
+            above.x += theirs.x > mine, above.y += theirs.y > mine;
+            above.z += theirs.z > mine, above.w += theirs.w > mine;
+        }
+        const bool reaches = (above.x + above.y) + (above.z + above.w) < float(count);
+        return from_sort_key(~__reduce_max_sync(kAllLanes, reaches ? ~sort_key(mine) : 0));
+    }
+
+    // Lists the logits that are not below the bar, NaNs among them, and returns their number.
+    __device__ __forceinline__ int shortlist(const float (&logits)[kEach], float bar) const {
+        const int lane = lane_index();
+        uint32_t passed = 0;
+#pragma unroll
+        for (int i = 0; i < kEach; i += 4)
+            at<float4>(list_.logits + 4 * lane + offset(i)) =
+                make_float4(logits[i], logits[i + 1], logits[i + 2], logits[i + 3]);
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) passed |= uint32_t(!(logits[i] < bar)) << i;
+        int size = 0;
+        // Each round takes one from every lane that has any left. There are seldom more than three.
+#pragma unroll 1
+        for (unsigned busy; (busy = __ballot_sync(kAllLanes, passed)); passed &= passed - 1) {
+            if (passed) {
+                const int i = __ffs(passed) - 1, expert = 4 * lane + offset(i);
+                list_.entries[size + __popc(busy & ((1u << lane) - 1))] =
+                    offset(i) < left_
+                        ? uint64_t(sort_key(list_.logits[expert])) << 32 | ~uint32_t(expert)
+                        : 0;
+            }
+            size += __popc(busy);
+        }
+        if (lane < Shortlist::kStride) list_.entries[size + lane] = 0;
+        __syncwarp();
+        return size;
+    }
+
+    const float* const mine_;
+    const int left_;  // experts from this lane's first on
+    Shortlist& list_;
+};
 
 // Gives lane i the expert in slot i, and its weight.
 __device__ __forceinline__ Choice fill_slots(const Mixture& m, int token, Shortlist& list) {
     const float shared_logit = m.has_shared() ? __ldcg(m.shared_logit[token]) : 0;
-    const Choice ranked = rank_experts(m.logits[token], m.n_experts, m.n_used, list);
-    const float top = __shfl_sync(kAllLanes, ranked.value, 0);
+    const Choice* const best = Ranker(m.logits[token], m.n_experts, list).rank(m.n_used);
     const bool routed = lane_index() < m.n_used;
-    const float odds = routed ? fast_exp(ranked.value - top) : 0;
+    const Choice ranked = routed ? best[lane_index()] : Choice{};
+    const float odds = routed ? fast_exp(ranked.value - best[0].value) : 0;
     const float weight = odds * fast_reciprocal(warp_sum(odds));
     return {ranked.expert, routed ? weight : sigmoid(shared_logit)};
 }

@@ -58,7 +58,7 @@ Partition::Partition(const Projection& p, void* workspace) : first_block{} {
 }
 
 void project(const Projection& p, const Partition& s, void* stream) {
-    convert({p.input, p.matrices[0].n_in, s.inputs, s.scales, nullptr, 0}, stream);
+    convert<kSharedRun>({p.input, p.matrices[0].n_in, s.inputs, s.scales, nullptr, 0}, stream);
     Job job{};
     job.role = Job::kProject, job.tile_tokens = s.tile_tokens, job.n_passes = 1;
     job.books = p.input.books, job.projection = p, job.partition = s;
@@ -94,7 +94,8 @@ Dispatch::Dispatch(const Mixture& m, void* workspace) {
 }
 
 void experts_up(const Mixture& m, const Dispatch& d, void* stream) {
-    convert({m.input, m.gate[0].n_in, d.inputs, nullptr, d.counts, m.n_experts + 1}, stream);
+    convert<kSharedRun>({m.input, m.gate[0].n_in, d.inputs, nullptr, d.counts, m.n_experts + 1},
+                        stream);
     dispatch(m, d, stream);
     if (is_persistent(m)) return run_experts_hopper(m, d, true, stream);
     Job job = experts_job(Job::kExpertsUp, m, d);

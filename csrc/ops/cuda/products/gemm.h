@@ -2,31 +2,9 @@
 #pragma once
 
 #include "ops/cuda/launch.h"
-#include "ops/cuda/products/products.h"
+#include "ops/cuda/products/convert.h"
 
 namespace qn::cuda::gemm {
-
-// Lane t of a tensor core's operand wants inputs 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16, but
-// decodes consecutive weights of quarter t. A sum may run in any order, so the inputs move instead
-// of the weights. This is the input at a position of such a row.
-constexpr int input_at(int position) {
-    const int within = position % kChunk;
-    return position - within + within % 8 / 2 * kQuarter + within / 8 * 2 + within % 2;
-}
-
-// Writes the input in that order as halves, in rows of whole chunks. With `scales`, a row is
-// stretched over the range of halves and its scale undoes that; without, it must have a norm.
-// Clears `counters` on the way.
-struct Conversion {
-    ProductInput input;
-    int n_in;
-    uint16_t* halves;
-    float* scales;
-    int* counters;
-    int n_counters;
-};
-
-void convert(const Conversion& c, void* stream);
 
 inline constexpr int kBlockRows = 128;
 

@@ -17,6 +17,11 @@ int strip_bytes(const Matrix& m, const Staging& staging, int n_rows) {
     return ceil_div(n_rows, tile_rows(m)) * staging.tile_bytes();
 }
 
+// Whether their rows lie alike in shared memory.
+bool is_like(const Matrix& a, const Matrix& b) {
+    return a.type == b.type && a.expert_bytes == b.expert_bytes && (a.data - b.data) % 16 == 0;
+}
+
 // A share of a multiprocessor's shared memory.
 int budget(int percent) { return int(current_gpu().shared_bytes) * percent / 100; }
 
@@ -95,33 +100,38 @@ Handover::Handover(const Mixture& m, void* workspace)
     bytes = carver.used();
 }
 
-// One team takes gate and the other up.
+// One team takes gate and then up, with the same inputs. Unlike matrices need a team each, and so
+// do a lone token's codebooks, which one team would decode slower than they arrive.
 ExpertPlan ExpertPlan::up(const Mixture& m) {
-    const int n_chunks = m.gate[0].n_chunks(), tile = tile_rows(m.gate[0]);
+    const Matrix &routed = m.gate[Mixture::kRouted], &shared = m.gate[Mixture::kShared];
+    const int n_chunks = routed.n_chunks(), tile = tile_rows(routed);
     const int slot_blocks = current_gpu().n_sms / (m.n_slots() * m.input.n_tokens);
-    const int slot_tiles = ceil_div(m.gate[0].n_out, tile);
-    ExpertPlan plan{};
-    plan.block_rows = tile * (slot_blocks ? std::min(ceil_div(slot_tiles, slot_blocks), 4) : 2);
-    // Half the warps leave room for the next kernel, but codebooks take too long for that.
-    const int warp_chunks =
-        slot_blocks && m.gate[0].has_codebook ? 1 : std::min(n_chunks, kWarpChunks);
-    const int n_spans = ceil_div(n_chunks, warp_chunks);
-    for (int n_warps = even_warps(n_spans, kMaxWarps / 2);;) {
-        plan.layout = Layout(2, n_warps, warp_chunks, {m.gate[0]});
-        plan.team_bytes = 0;
+    const int slot_tiles = ceil_div(routed.n_out, tile);
+    const bool are_alike = is_like(routed, m.up[0]) && is_like(shared, m.up[1]);
+    const int n_teams = !are_alike || (slot_blocks && routed.has_codebook) ? 2 : 1;
+    int n_rows = tile * (slot_blocks ? std::min(ceil_div(slot_tiles, slot_blocks), 4) : 2);
+    for (int n_warps = even_warps(n_chunks, std::min(kMaxWarps / n_teams, 16));;) {
+        ExpertPlan plan{Layout(n_teams, n_warps, 1, {routed}), {n_rows, n_rows}, 0, {}};
+        // Low-bit files give the shared expert several times the bits. It gets that many more
+        // blocks.
+        if (shared.row_bytes > routed.row_bytes) {
+            const int fit = n_rows * routed.row_bytes / shared.row_bytes / tile_rows(shared);
+            plan.block_rows[Mixture::kShared] = std::max(fit, 1) * tile_rows(shared);
+        }
         for (int i = 0; i < 4; ++i) {
             const Matrix& w = (i < 2 ? m.gate : m.up)[i % 2];
-            const Staging staging = plan.stagings[i / 2][i % 2] =
-                plan.layout.stage(w, plan.block_rows);
-            plan.team_bytes = std::max(plan.team_bytes, strip_bytes(w, staging, plan.block_rows));
+            const int rows = plan.block_rows[i % 2];
+            const Staging staging = plan.stagings[i / 2][i % 2] = plan.layout.stage(w, rows);
+            plan.team_bytes = std::max(plan.team_bytes, strip_bytes(w, staging, rows));
         }
-        plan.layout.finish(2 * round_up(plan.block_rows, kTileRows), plan.layout.segment_chunks(),
-                           m.input.books, 2 * plan.team_bytes);
+        plan.layout.team_tiles *= 2 / n_teams;
+        plan.layout.finish(2 * round_up(n_rows, kTileRows), n_warps, m.input.books,
+                           2 * plan.team_bytes);
         if (plan.layout.bytes <= std::max(budget(62), 90 << 10)) return plan;
-        if (plan.block_rows > tile) {
-            plan.block_rows -= tile;
+        if (n_rows > tile) {
+            n_rows -= tile;
         } else {
-            n_warps = even_warps(n_spans, n_warps - 1);
+            n_warps = even_warps(n_chunks, n_warps - 1);
         }
     }
 }
@@ -132,18 +142,17 @@ ExpertPlan ExpertPlan::down(const Mixture& m) {
     int warp_chunks = std::min(n_chunks, kWarpChunks);
     int n_warps = even_warps(ceil_div(n_chunks, warp_chunks), kMaxWarps / m.n_slots());
     ExpertPlan plan{};
-    plan.block_rows = tile_rows(m.down[0]);
+    const int n_rows = plan.block_rows[0] = plan.block_rows[1] = tile_rows(m.down[0]);
     while (true) {
         plan.layout = Layout(m.n_slots(), n_warps, warp_chunks, {m.down[0], m.down[1]});
         int bytes[2];
         for (int kind = 0; kind < 2; ++kind) {
-            plan.stagings[0][kind] = plan.layout.stage(m.down[kind], plan.block_rows);
-            bytes[kind] = strip_bytes(m.down[kind], plan.stagings[0][kind], plan.block_rows);
+            plan.stagings[0][kind] = plan.layout.stage(m.down[kind], n_rows);
+            bytes[kind] = strip_bytes(m.down[kind], plan.stagings[0][kind], n_rows);
         }
         plan.team_bytes = bytes[Mixture::kRouted];
-        plan.layout.finish(round_up(plan.block_rows, kTileRows),
-                           m.n_slots() * plan.layout.segment_chunks(), m.input.books,
-                           m.n_used * plan.team_bytes + bytes[Mixture::kShared]);
+        plan.layout.finish(round_up(n_rows, kTileRows), m.n_slots() * plan.layout.segment_chunks(),
+                           m.input.books, m.n_used * plan.team_bytes + bytes[Mixture::kShared]);
         if (plan.layout.bytes + int(sizeof(Shortlist)) <= budget(100) || n_warps * warp_chunks == 1)
             return plan;
         n_warps > 1 ? --n_warps : --warp_chunks;

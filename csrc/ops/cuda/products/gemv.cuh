@@ -21,9 +21,16 @@ struct Strip {
     const Staging& staging;
     int offset;  // among the block's weights
     int first_row, most_rows;
+    const uint8_t* sequel =
+        nullptr;  // a matrix like the first, whose same rows follow in new tiles
 
     __device__ __forceinline__ int n_rows() const {
         return min(most_rows, matrix.n_out - first_row);
+    }
+
+    // Of each matrix, in whole tiles.
+    __device__ __forceinline__ int padded_rows() const {
+        return (n_rows() + tile_rows(matrix) - 1) & -tile_rows(matrix);
     }
 };
 
@@ -64,6 +71,8 @@ public:
         return &at<float>(shared(layout_.sums)) + (sum + 1) * layout_.terms;
     }
 
+    __device__ __forceinline__ const Layout& layout() const { return layout_; }
+
     // ---- The helper ----
 
     // If the layout has room for it.
@@ -87,22 +96,6 @@ public:
     template <class Wait>
     __device__ __forceinline__ void serve(const Strip& strip, Wait wait) const {
         serve_segments([&](int) { return strip; }, [](int) { return 0; }, wait);
-    }
-
-    // Of two sums and of the squares, in a fixed order.
-    __device__ __forceinline__ float3 totals(const float* a, const float* b) const {
-        const float* squares = terms(-1);
-        float3 total = {};
-        int i = 0;
-#pragma unroll 1
-        do {
-            const auto eight = [&](const float* p) {
-                const float4 u = at<float4>(p + i), v = at<float4>(p + i + 4);
-                return ((u.x + u.y) + (u.z + u.w)) + ((v.x + v.y) + (v.z + v.w));
-            };
-            total.x += eight(a), total.y += eight(b), total.z += eight(squares);
-        } while ((i += 8) < layout_.terms - 4);
-        return total;
     }
 
     // ---- The others ----
@@ -161,11 +154,14 @@ private:
             const Strip strip = strip_of(team);
             const Matrix& m = strip.matrix;
             const Staging& s = strip.staging;
-            const int row = tile * tile_rows(m) + copy * s.copy_rows;
+            const bool is_sequel = strip.sequel && tile * tile_rows(m) >= strip.padded_rows();
+            const int row =
+                tile * tile_rows(m) + copy * s.copy_rows - (is_sequel ? strip.padded_rows() : 0);
             const int n_rows = copy >> s.log_copies ? 0 : min(s.copy_rows, strip.n_rows() - row);
             const int length = layout_.segment_chunks() * m.chunk_bytes, start = segment * length;
             const int bytes = max(n_rows, 0) * min(length, m.row_bytes - start);
-            const uint8_t* from = m.row(0, strip.first_row + row) + start;
+            const uint8_t* from =
+                m.row(0, strip.first_row + row) + start + (is_sequel ? strip.sequel - m.data : 0);
             const int skew = int(uintptr_t(from) % 16),
                       span = bytes > 0 ? (skew + bytes + 15) & -16 : 0;
             const int to = strip.offset + tile * s.tile_bytes() + copy * s.pitch;
@@ -203,7 +199,8 @@ private:
         const int team = this->team(), member = warp_ - 1 - team * layout_.team_warps;
         const int warp_chunks = kChunks == 1 ? 1 : layout_.warp_chunks,
                   own_chunk = member * warp_chunks;
-        const int n_tiles = ceil_div(strip.n_rows(), Tile::kRows), own_row = Tile::own_row(s);
+        const int n_tiles = strip.padded_rows() / Tile::kRows * (strip.sequel ? 2 : 1),
+                  own_row = Tile::own_row(s);
         uint8_t* const scratch =
             shared(layout_.scratch + (warp_ - 1) * warp_chunks * layout_.chunk_scratch);
         float* const own_terms = terms(task.first_sum + own_row) + task.first_term + own_chunk;
@@ -278,6 +275,42 @@ private:
 
     const Layout& layout_;
     const int warp_;
+};
+
+// Adds up the terms once the helper has served. It holds what that takes in registers: a parameter
+// that misses the constant cache then would wait behind all the weights in flight.
+class Finisher {
+public:
+    __device__ __forceinline__ Finisher(const Block& block, int n_rows, const ProductInput& in,
+                                        int n_in)
+        : n_rows(uniform(n_rows)),
+          squares_(uniform(block.layout().sums)),
+          pitch_(uniform(block.layout().terms * int(sizeof(float)))),
+          mean_(uniform(in.norm ? fast_reciprocal(float(n_in)) : 0.f)),
+          eps_(uniform(in.eps)) {}
+
+    // Two sums, each in a fixed order, times the norm's factor if the input has one.
+    __device__ __forceinline__ float2 totals(int a, int b) const {
+        float3 total = {};
+        int i = 0;
+#pragma unroll 1
+        do {
+            const auto eight = [&](int sum) {
+                const uint8_t* p = dynamic_shared<uint8_t>() + (squares_ + (sum + 1) * pitch_ + i);
+                const float4 u = at<float4>(p), v = at<float4>(p + 16);
+                return ((u.x + u.y) + (u.z + u.w)) + ((v.x + v.y) + (v.z + v.w));
+            };
+            total.x += eight(a), total.y += eight(b), total.z += eight(-1);
+        } while ((i += 32) < pitch_ - 16);
+        const float factor = mean_ > 0 ? rsqrtf(total.z * mean_ + eps_) : 1;
+        return make_float2(factor * total.x, factor * total.y);
+    }
+
+    const int n_rows;
+
+private:
+    const int squares_, pitch_;  // in bytes
+    const float mean_, eps_;
 };
 
 }  // namespace qn::cuda::gemv

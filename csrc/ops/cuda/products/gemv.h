@@ -9,9 +9,9 @@
 namespace qn::cuda::gemv {
 
 inline constexpr int kTileRows = 16, kFloatTileRows = 4;
-// Warps that multiply; a block has one more, its helper. That many leave 72 registers to a thread,
-// and with fewer the decoders spill.
-inline constexpr int kMaxWarps = 27;
+// Warps that multiply; a block has one more, its helper. That many leave 64 registers to a thread,
+// with which the blocks of three kernels share a multiprocessor.
+inline constexpr int kMaxWarps = 31;
 inline constexpr int kWarpChunks = 2;  // the most that a warp takes at once
 
 constexpr int tile_rows(const Matrix& m) { return m.quantized ? kTileRows : kFloatTileRows; }
@@ -75,7 +75,8 @@ struct ExpertPlan {
     static ExpertPlan down(const Mixture& m);
 
     Layout layout;
-    int block_rows, team_bytes;
+    int block_rows[2];  // by kind
+    int team_bytes;
     Staging stagings[2][2];  // of gate and up, or of down alone; by kind
 };
 

@@ -11,11 +11,11 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
                         const __grid_constant__ Handover h) {
     start_next_grid();
     const Layout& layout = plan.layout;
-    const int token = int(blockIdx.y), first_row = int(blockIdx.x) * plan.block_rows;
+    const int token = int(blockIdx.y), first_row = int(blockIdx.x) * plan.block_rows[0];
     const auto strip_of = [&](int slot) {
         const int kind = slot == m.n_used;
         return Strip{m.down[kind], plan.stagings[0][kind], slot * plan.team_bytes, first_row,
-                     plan.block_rows};
+                     plan.block_rows[0]};
     };
     const Block block(layout, m.input.books);
     float* const slot_weights = block.terms(-1);  // as there is no norm
@@ -37,22 +37,21 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
         return choice.expert;
     };
 
-    const bool finishes = lane < strip_of(0).n_rows();
-    const float* terms = block.terms(finishes ? lane : 0);
-    float *out = m.y[token] + first_row + lane, residual = 0;
+    const Finisher finisher(block, strip_of(0).n_rows(), {}, 0);
+    const bool finishes = lane < finisher.n_rows;
+    float *out = opaque_pointer(m.y[token] + first_row + lane), residual = 0;
     block.serve(strip_of, choose, [&] {
         wait_for_inputs();
         if (finishes) residual = m.residual[token][first_row + lane];
     });
-    const float total = block.totals(terms, terms).x;
-    if (finishes) *out = residual + total;
+    if (finishes) *out = residual + finisher.totals(lane, lane).x;
 }
 
 }  // namespace
 
 void experts_down(const Mixture& m, const Handover& h, void* stream) {
     const ExpertPlan plan = ExpertPlan::down(m);
-    const dim3 blocks(ceil_div(m.down[0].n_out, plan.block_rows), m.input.n_tokens);
+    const dim3 blocks(ceil_div(m.down[0].n_out, plan.block_rows[0]), m.input.n_tokens);
     launch(experts_down_kernel, plan.layout.grid(blocks, !h.choices), stream, m, plan, h);
 }
 

@@ -14,16 +14,35 @@ __global__ void __launch_bounds__(kWarp)
     if (lane_index() < m.n_slots()) choices[blockIdx.x * m.n_slots() + lane_index()] = choice;
 }
 
+// The second phase makes the choice again, behind this one's traffic, and memory would idle until
+// it has. So each of a slot's blocks sends a share of that phase's weights ahead to L2.
+__device__ __forceinline__ void prefetch_share(const Matrix& down, int expert, int first,
+                                               int count) {
+    if constexpr (kHasCopyEngine) {
+        // The block's `count` of the n_in inputs stand for as large a share of the bytes.
+        const float unit = float(down.n_out * down.row_bytes / 16) / float(down.n_in);
+        const int start = int(unit * float(first)), end = int(unit * float(first + count));
+        if (lane_index() == 0 && start < end)
+            prefetch_bytes(down.row(expert, 0) + 16 * start, 16 * (end - start));
+    }
+}
+
 __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     experts_up_kernel(const __grid_constant__ Mixture m, const __grid_constant__ ExpertPlan plan,
                       const __grid_constant__ Handover h) {
-    const int slot = int(blockIdx.y), token = int(blockIdx.z), kind = slot == m.n_used;
-    const int first_row = int(blockIdx.x) * plan.block_rows;
-    const int up_sums = round_up(plan.block_rows, kTileRows);
+    // The shared expert's blocks come first: they need no choice, and soon make room for others.
+    const int routed_slot = int(blockIdx.y) - (int(gridDim.y) - m.n_used), token = int(blockIdx.z);
+    const int kind = routed_slot < 0, slot = routed_slot < 0 ? m.n_used : routed_slot;
+    const int part = int(blockIdx.x + (routed_slot < 0 ? blockIdx.y * gridDim.x : 0));
+    const int first_row = part * plan.block_rows[kind];
+    if (first_row >= m.gate[kind].n_out) return;
     const auto strip_of = [&](int team) {
-        return Strip{(team ? m.up : m.gate)[kind], plan.stagings[team][kind],
-                     team * plan.team_bytes, first_row, plan.block_rows};
+        return Strip{
+            (team ? m.up : m.gate)[kind], plan.stagings[team][kind],
+            team * plan.team_bytes,       first_row,
+            plan.block_rows[kind],        plan.layout.n_teams == 1 ? m.up[kind].data : nullptr};
     };
+    const int up_sums = strip_of(0).padded_rows();
     const auto wait = [] {
         wait_for_inputs();
         start_next_grid();  // only now: the second phase reads the choice before its own wait
@@ -31,27 +50,29 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     const Block block(plan.layout, m.input.books);
     if (!block.is_helper()) {
         const Task task{m.input.x[token], m.input.norm, block.team() * up_sums, 0};
-        return block.multiply<kWarpChunks, true>(strip_of(block.team()), task, wait);
+        return block.multiply<1, true>(strip_of(block.team()), task, wait);
     }
 
+    int expert = 0;
     const auto choose = [&] {
         if (kind == Mixture::kShared) return 0;
-        const float* logits = m.logits[token];
+        const Ranker ranker(m.logits[token], m.n_experts, block.shortlist());
         wait();
-        if (h.choices) return h.choices[token * m.n_slots() + slot].expert;
-        return __shfl_sync(
-            kAllLanes, rank_experts(logits, m.n_experts, slot + 1, block.shortlist()).expert, slot);
+        return expert = h.choices ? h.choices[token * m.n_slots() + slot].expert
+                                  : ranker.rank(slot + 1)[slot].expert;
     };
-    block.serve(strip_of, choose, wait);
-
-    float* out = h.hidden + token * h.stride + slot * m.gate[Mixture::kRouted].n_out + first_row;
-#pragma unroll
-    for (int i = 0; i < 2 * kWarp; i += kWarp) {
-        const int row = i + lane_index();
-        if (row >= strip_of(0).n_rows()) return;
-        const float3 total = block.totals(block.terms(row), block.terms(up_sums + row));
-        const float factor = rms_factor(total.z, m.gate[0].n_in, m.input.eps);
-        out[row] = silu(factor * total.x) * factor * total.y;
+    const Finisher finisher(block, strip_of(0).n_rows(), m.input, m.gate[0].n_in);
+    float* const out = opaque_pointer(h.hidden + token * h.stride +
+                                      slot * m.gate[Mixture::kRouted].n_out + first_row);
+    block.serve(strip_of, choose, [&] {
+        if (plan.layout.bulk && !h.choices)
+            prefetch_share(m.down[kind], expert, first_row, finisher.n_rows);
+        wait();
+    });
+#pragma unroll 1
+    for (int row = lane_index(); row < finisher.n_rows; row += kWarp) {
+        const float2 total = finisher.totals(row, up_sums + row);
+        out[row] = silu(total.x) * total.y;
     }
 }
 
@@ -61,8 +82,11 @@ void experts_up(const Mixture& m, const Handover& h, void* stream) {
     const unsigned n_tokens = m.input.n_tokens;
     if (h.choices) launch(choose_kernel, {n_tokens, kWarp}, stream, m, h.choices);
     const ExpertPlan plan = ExpertPlan::up(m);
-    const int width = std::max(m.gate[0].n_out, m.gate[1].n_out);
-    const dim3 blocks(ceil_div(width, plan.block_rows), m.n_slots(), n_tokens);
+    const auto n_parts = [&](int kind) {
+        return ceil_div(m.gate[kind].n_out, plan.block_rows[kind]);
+    };
+    const int width = n_parts(Mixture::kRouted);
+    const dim3 blocks(width, ceil_div(n_parts(Mixture::kShared), width) + m.n_used, n_tokens);
     launch(experts_up_kernel, plan.layout.grid(blocks, !h.choices), stream, m, plan, h);
 }
 

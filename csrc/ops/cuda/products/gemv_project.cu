@@ -24,21 +24,19 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     }
 
     // A lane finishes two rows.
-    const int row = lane_index(), n_rows = strip.n_rows();
-    const bool has_first = row < n_rows, has_second = row + kWarp < n_rows;
-    const float *first = block.terms(has_first ? row : 0),
-                *second = block.terms(has_second ? row + kWarp : 0);
-    float* out = p.y[token] + p.offsets[which] + first_row + row;
+    const Finisher finisher(block, strip.n_rows(), in, p.matrices[0].n_in);
+    const int row = lane_index();
+    const bool has_first = row < finisher.n_rows, has_second = row + kWarp < finisher.n_rows;
+    float* const out = opaque_pointer(p.y[token] + p.offsets[which] + first_row + row);
     float2 residuals = {};
     block.serve(strip, [&] {
         wait_for_inputs();
         if (p.residual.data && has_first) residuals.x = p.residual[token][first_row + row];
         if (p.residual.data && has_second) residuals.y = p.residual[token][first_row + row + kWarp];
     });
-    const float3 total = block.totals(first, second);
-    const float factor = in.norm ? rms_factor(total.z, p.matrices[0].n_in, in.eps) : 1;
-    if (has_first) out[0] = residuals.x + factor * total.x;
-    if (has_second) out[kWarp] = residuals.y + factor * total.y;
+    const float2 total = finisher.totals(has_first ? row : 0, has_second ? row + kWarp : 0);
+    if (has_first) out[0] = residuals.x + total.x;
+    if (has_second) out[kWarp] = residuals.y + total.y;
 }
 
 }  // namespace

@@ -3,18 +3,30 @@
 
 #include "ops/cuda/products/gemm.h"
 #include "ops/cuda/products/gemv.h"
+#include "ops/cuda/products/slab.h"
 
 namespace qn::cuda {
 namespace {
 
-// The vector form repeats its work for each token. But it saves two launches, and those are most of
-// the time of a small matrix.
+int64_t n_weights(const Projection& p) {
+    int64_t count = 0;
+    for (const Matrix& m : p.matrices) count += int64_t(m.n_in) * m.n_out;
+    return count;
+}
+
+// The vector form repeats its work for each token. But it saves a launch, and that is much of the
+// time of a small matrix.
 bool is_vector(const Projection& p) {
     constexpr int64_t kFewProducts = 56 << 20;
-    int64_t n_weights = 0;
-    for (const Matrix& m : p.matrices) n_weights += int64_t(m.n_in) * m.n_out;
     const int n_tokens = p.input.n_tokens;
-    return n_tokens == 1 || (n_tokens <= 8 && n_tokens * n_weights <= kFewProducts);
+    return n_tokens == 1 || (n_tokens <= 8 && n_tokens * n_weights(p) <= kFewProducts);
+}
+
+// With more chunks than warps, the slab form reads the inputs again for every tile.
+bool is_slab(const Projection& p) {
+    constexpr int64_t kFewWeights = 16 << 20;
+    return p.input.n_tokens <= slab::kTokens &&
+           (p.matrices[0].n_chunks() <= slab::kWarps || n_weights(p) <= kFewWeights);
 }
 
 // The vector form reads an expert once for each of its tokens, which few tokens seldom share.
@@ -26,12 +38,14 @@ bool is_vector(const Mixture& m) {
 }  // namespace
 
 size_t projection_workspace(const Projection& p) {
-    return is_vector(p) ? 0 : gemm::Partition(p, nullptr).bytes;
+    if (is_vector(p)) return 0;
+    return is_slab(p) ? slab::Plan(p, nullptr).bytes : gemm::Partition(p, nullptr).bytes;
 }
 
 void launch_projection(const Projection& p, void* workspace, void* stream) {
-    is_vector(p) ? gemv::project(p, stream)
-                 : gemm::project(p, gemm::Partition(p, workspace), stream);
+    if (is_vector(p)) return gemv::project(p, stream);
+    if (is_slab(p)) return slab::project(p, slab::Plan(p, workspace), stream);
+    gemm::project(p, gemm::Partition(p, workspace), stream);
 }
 
 size_t mixture_workspace(const Mixture& m) {

@@ -67,7 +67,7 @@ struct Mixture {
     static constexpr int kMaxExperts = 512, kMaxUsed = 16;
 
     ProductInput input;
-    TokenRows logits, shared_logit;
+    TokenRows logits, shared_logit;  // rows of logits are 16-byte aligned, and whole units long
     int n_experts = 0, n_used = 0;
     Matrix gate[2], up[2], down[2];
     TokenRows residual, y;
@@ -84,8 +84,11 @@ struct Choice {
 };
 
 // A warp's room for choosing, in shared memory.
-struct Shortlist {
-    uint64_t entries[Mixture::kMaxExperts + 4];
+struct alignas(16) Shortlist {
+    static constexpr int kStride = 16;  // entries that are compared at once
+
+    float logits[Mixture::kMaxExperts], bests[32];
+    uint64_t entries[Mixture::kMaxExperts + kStride];
     Choice ranked[Mixture::kMaxUsed];
 };
 

@@ -1,13 +1,14 @@
-// Turns tokens into the matrix form's operand, and its partial sums into results.
+#include "ops/cuda/products/convert.h"
+
 #include "ops/cuda/common.cuh"
 #include "ops/cuda/launch.h"
-#include "ops/cuda/products/gemm.h"
 
-namespace qn::cuda::gemm {
+namespace qn::cuda {
 namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 
+template <int kRun>
 __global__ void __launch_bounds__(kThreads) convert_kernel(const __grid_constant__ Conversion c) {
     __shared__ float2 partial[kWarps];
     const ProductInput& in = c.input;
@@ -24,7 +25,7 @@ __global__ void __launch_bounds__(kThreads) convert_kernel(const __grid_constant
         float squares = 0;
 #pragma unroll
         for (int i = 0; i < 8; i += 2) {
-            const int source = input_at(position) + i / 2 * kQuarter;
+            const int source = input_at<kRun>(position) + input_at<kRun>(i);
             float2 pair = {}, weights = {1, 1};
             if (source < c.n_in) {
                 pair = at<float2>(x + source);
@@ -62,30 +63,14 @@ __global__ void __launch_bounds__(kThreads) convert_kernel(const __grid_constant
     }
 }
 
-// The gaps between matrices get sums of whatever the workspace held.
-__global__ void __launch_bounds__(kThreads)
-    add_parts_kernel(const __grid_constant__ Projection p, const __grid_constant__ Partition s) {
-    const int token = int(blockIdx.x), row = int(blockIdx.y * kThreads + threadIdx.x);
-    start_next_grid();
-    wait_for_inputs();
-    if (row >= s.width) return;
-    float sum = p.residual.data ? p.residual[token][row] : 0;
-#pragma unroll 8
-    for (int part = 0; part < s.n_parts; ++part) {
-        sum += s.parts[(int64_t(part) * p.input.n_tokens + token) * s.part_stride + row];
-    }
-    p.y[token][row] = sum;
-}
-
 }  // namespace
 
-void add_parts(const Projection& p, const Partition& partition, void* stream) {
-    const dim3 blocks(p.input.n_tokens, ceil_div(partition.width, kThreads));
-    launch(add_parts_kernel, {blocks, kThreads}, stream, p, partition);
-}
-
+template <int kRun>
 void convert(const Conversion& c, void* stream) {
-    launch(convert_kernel, {unsigned(c.input.n_tokens), kThreads}, stream, c);
+    launch(convert_kernel<kRun>, {unsigned(c.input.n_tokens), kThreads}, stream, c);
 }
 
-}  // namespace qn::cuda::gemm
+template void convert<kSharedRun>(const Conversion&, void*);
+template void convert<kGlobalRun>(const Conversion&, void*);
+
+}  // namespace qn::cuda

@@ -65,16 +65,20 @@ def test_a_restored_depth_gives_the_logits_of_the_whole_text(model_path, tmp_pat
     else:
         timer = PeerTimer(replace(case, devices=("CPU",)), tmp_path)
 
-    def logits(sequences):
-        return (sequences._logits if engine == "ours" else sequences.logits()).copy()
+    def logits(sequences, n_rows):
+        if engine != "ours":
+            return sequences.logits().copy()
+        rows = np.empty((n_rows, timer.n_vocab), np.float32)
+        sequences.context.read_logits(rows)
+        return rows
 
     text = np.arange(5, 46, dtype=np.int32)
     with contextlib.closing(timer.open(case)) as sequences:
         sequences.decode(text[:-1])
         state = sequences.snapshot()
         sequences.decode(text[-1:])
-        expected = logits(sequences)[0]
+        expected = logits(sequences, 1)[0]
     with contextlib.closing(timer.open(case)) as sequences:
         sequences.restore(state)
         sequences.step(text[[-1, -1]])
-        assert np.abs(logits(sequences) - expected).max() < 1e-2 * np.abs(expected).max()
+        assert np.abs(logits(sequences, 2) - expected).max() < 1e-2 * np.abs(expected).max()

@@ -186,7 +186,7 @@ const Check projection_types("projections of every type", [] {
 });
 
 const Check projection_shapes("projections of many shapes", [] {
-    for (int n_tokens : {1, 2, 4, 5, 8, 9, 17, 32, 33, 64, 65, 130}) {
+    for (int n_tokens : {1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130}) {
         check_projection(256, n_tokens,
                          {{kQ6, 131}, {kQ4, 8}, {GGML_TYPE_F32, 1}, {GGML_TYPE_IQ4_XS, 20}});
     }
@@ -235,6 +235,13 @@ const Check mixture_shapes("experts of many shapes", [] {
     check_mixture(1, {2560, 512, 10, narrow, narrow});
     check_mixture(1, {256, 20, 16, {1024, kQ4, kQ4, kQ8}, narrow});
     check_mixture(1, {7168, 2, 1, {64, kQ8, kQ6, kQ8}, {64, GGML_TYPE_F32, GGML_TYPE_F16, kQ8}});
+});
+
+const Check mixture_batches("experts of a batch", [] {
+    // Blocks stream many tiles through a few buffers, and the last of them has fewer.
+    const MlpShape routed{512, kQ4, kQ4, kQ6};
+    check_mixture(4, {2304, 9, 4, {320, kQ4, kQ4, kQ8}, {448, kQ8, kQ8, kQ8}});
+    check_mixture(12, {1024, 72, 3, routed, {512, GGML_TYPE_BF16, GGML_TYPE_BF16, kQ4}});
 });
 
 const Check mixture_lengths("experts of long prompts", [] {

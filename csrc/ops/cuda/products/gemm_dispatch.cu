@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kDispatchWarps* kWarp)
     wait_for_inputs();
     if (token >= m.input.n_tokens) return;
     __shared__ Shortlist shortlists[kDispatchWarps];
-    const Choice choice = fill_slots(m, token, shortlists[warp_index()]);
+    const Choice choice = fill_slots(m, Scores::load(m, token), shortlists[warp_index()]);
     const int pair = token * m.n_slots() + slot;
     if (slot < m.n_slots()) d.weights[pair] = choice.value / Dispatch::kShrink;
     if (slot >= m.n_used) return;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 
 namespace qn::cuda::gemv {
 namespace {
@@ -21,6 +22,11 @@ int strip_bytes(const Matrix& m, const Staging& staging, int n_rows) {
 bool is_like(const Matrix& a, const Matrix& b) {
     return a.type == b.type && a.expert_bytes == b.expert_bytes && (a.data - b.data) % 16 == 0;
 }
+
+// A batch's blocks live for many tiles, as starting one takes longer than a tile does to arrive.
+constexpr int kMaxStreamedRows = 256;
+
+bool may_stream(const Mixture& m) { return m.input.n_tokens > 1 && current_gpu().capability >= 90; }
 
 // A share of a multiprocessor's shared memory.
 int budget(int percent) { return int(current_gpu().shared_bytes) * percent / 100; }
@@ -56,12 +62,20 @@ Staging Layout::stage(const Matrix& m, int n_rows) {
 }
 
 void Layout::finish(int n_sums, int n_terms, const Codebooks* codebooks, int weight_bytes) {
+    n_buffers = team_tiles;
     terms = round_up(n_terms, 8) + 4;
-    sums = round_up(n_teams * team_tiles * 8, 16);
+    sums = n_teams * team_tiles * 16;
     books = sums + (1 + n_sums) * terms * int(sizeof(float));
     scratch = books + codebook_bytes(codebooks);
     weights = scratch + n_warps() * warp_chunks * chunk_scratch;
     bytes = weights + weight_bytes + 16;  // the decoders read a word past a row
+}
+
+void Layout::finish_streaming(int n_sums, int n_terms, const Codebooks* codebooks, int buffer_bytes,
+                              int room) {
+    finish(n_sums, n_terms, codebooks, 0);
+    n_buffers = std::min(std::max((room - bytes) / buffer_bytes, 2), team_tiles);
+    bytes += n_buffers * buffer_bytes;
 }
 
 ProjectPlan::ProjectPlan(const Projection& p) : first_block{}, block_rows{}, stagings{} {
@@ -86,6 +100,7 @@ ProjectPlan::ProjectPlan(const Projection& p) : first_block{}, block_rows{}, sta
         const int most_rows =
             round_up(*std::max_element(block_rows, block_rows + p.n_matrices), kTileRows);
         layout.finish(most_rows, n_warps, p.input.books, weight_bytes);
+        layout.rehearses = layout.bulk;
         if (layout.bytes <= budget(48)) return;
         n_warps = even_warps(n_chunks, n_warps - 1);
     }
@@ -105,11 +120,15 @@ Handover::Handover(const Mixture& m, void* workspace)
 ExpertPlan ExpertPlan::up(const Mixture& m) {
     const Matrix &routed = m.gate[Mixture::kRouted], &shared = m.gate[Mixture::kShared];
     const int n_chunks = routed.n_chunks(), tile = tile_rows(routed);
-    const int slot_blocks = current_gpu().n_sms / (m.n_slots() * m.input.n_tokens);
     const int slot_tiles = ceil_div(routed.n_out, tile);
     const bool are_alike = is_like(routed, m.up[0]) && is_like(shared, m.up[1]);
-    const int n_teams = !are_alike || (slot_blocks && routed.has_codebook) ? 2 : 1;
-    int n_rows = tile * (slot_blocks ? std::min(ceil_div(slot_tiles, slot_blocks), 4) : 2);
+    const bool streams = may_stream(m) && are_alike;
+    // Three streaming blocks share a multiprocessor.
+    const int slot_blocks =
+        (streams ? 3 : 1) * current_gpu().n_sms / (m.n_slots() * m.input.n_tokens);
+    const int n_teams = !are_alike || (!streams && slot_blocks && routed.has_codebook) ? 2 : 1;
+    const int most_tiles = streams ? kMaxStreamedRows / tile : slot_blocks ? 4 : 2;
+    int n_rows = tile * std::min(ceil_div(slot_tiles, std::max(slot_blocks, 1)), most_tiles);
     for (int n_warps = even_warps(n_chunks, std::min(kMaxWarps / n_teams, 16));;) {
         ExpertPlan plan{Layout(n_teams, n_warps, 1, {routed}), {n_rows, n_rows}, 0, {}};
         // Low-bit files give the shared expert several times the bits. It gets that many more
@@ -118,15 +137,22 @@ ExpertPlan ExpertPlan::up(const Mixture& m) {
             const int fit = n_rows * routed.row_bytes / shared.row_bytes / tile_rows(shared);
             plan.block_rows[Mixture::kShared] = std::max(fit, 1) * tile_rows(shared);
         }
+        int tile_bytes = 0;
         for (int i = 0; i < 4; ++i) {
             const Matrix& w = (i < 2 ? m.gate : m.up)[i % 2];
             const int rows = plan.block_rows[i % 2];
             const Staging staging = plan.stagings[i / 2][i % 2] = plan.layout.stage(w, rows);
             plan.team_bytes = std::max(plan.team_bytes, strip_bytes(w, staging, rows));
+            tile_bytes = std::max(tile_bytes, staging.tile_bytes());
         }
         plan.layout.team_tiles *= 2 / n_teams;
-        plan.layout.finish(2 * round_up(n_rows, kTileRows), n_warps, m.input.books,
-                           2 * plan.team_bytes);
+        const int n_sums = 2 * round_up(n_rows, kTileRows);
+        if (streams && plan.layout.n_segments == 1) {
+            plan.layout.finish_streaming(n_sums, n_warps, m.input.books, tile_bytes, budget(32));
+        } else {
+            plan.layout.finish(n_sums, n_warps, m.input.books, 2 * plan.team_bytes);
+        }
+        plan.layout.rehearses = plan.layout.bulk && m.input.n_tokens == 1;
         if (plan.layout.bytes <= std::max(budget(62), 90 << 10)) return plan;
         if (n_rows > tile) {
             n_rows -= tile;
@@ -136,8 +162,35 @@ ExpertPlan ExpertPlan::up(const Mixture& m) {
     }
 }
 
+namespace {
+
+// One block for each multiprocessor, and a warp for each chunk. The teams must keep in step.
+std::optional<ExpertPlan> streaming_down(const Mixture& m) {
+    const Matrix &routed = m.down[Mixture::kRouted], &shared = m.down[m.has_shared()];
+    const int n_chunks = routed.n_chunks(), tile = tile_rows(routed),
+              n_terms = m.n_slots() * n_chunks;
+    if (!may_stream(m) || n_terms > kMaxWarps || shared.n_chunks() != n_chunks ||
+        tile_rows(shared) != tile)
+        return {};
+    const int token_blocks = std::max(current_gpu().n_sms / m.input.n_tokens, 1);
+    const int n_rows =
+        std::min(round_up(ceil_div(routed.n_out, token_blocks), tile), kMaxStreamedRows);
+    ExpertPlan plan{Layout(m.n_slots(), n_chunks, 1, {routed}), {n_rows, n_rows}, 0, {}};
+    Staging* const stagings = plan.stagings[0];
+    for (int kind = 0; kind < 2; ++kind) stagings[kind] = plan.layout.stage(m.down[kind], n_rows);
+    plan.layout.finish_streaming(round_up(n_rows, kTileRows), n_terms, m.input.books,
+                                 m.n_used * stagings[0].tile_bytes() + stagings[1].tile_bytes(),
+                                 budget(90));
+    plan.team_bytes = plan.layout.n_buffers * stagings[0].tile_bytes();
+    if (plan.layout.bytes > budget(100)) return {};
+    return plan;
+}
+
+}  // namespace
+
 // Each slot has a team.
 ExpertPlan ExpertPlan::down(const Mixture& m) {
+    if (const auto plan = streaming_down(m)) return *plan;
     const int n_chunks = std::max(m.down[0].n_chunks(), m.down[1].n_chunks());
     int warp_chunks = std::min(n_chunks, kWarpChunks);
     int n_warps = even_warps(ceil_div(n_chunks, warp_chunks), kMaxWarps / m.n_slots());
@@ -153,6 +206,7 @@ ExpertPlan ExpertPlan::down(const Mixture& m) {
         plan.team_bytes = bytes[Mixture::kRouted];
         plan.layout.finish(round_up(n_rows, kTileRows), m.n_slots() * plan.layout.segment_chunks(),
                            m.input.books, m.n_used * plan.team_bytes + bytes[Mixture::kShared]);
+        plan.layout.rehearses = plan.layout.bulk && m.input.n_tokens == 1;
         if (plan.layout.bytes + int(sizeof(Shortlist)) <= budget(100) || n_warps * warp_chunks == 1)
             return plan;
         n_warps > 1 ? --n_warps : --warp_chunks;

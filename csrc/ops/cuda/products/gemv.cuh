@@ -6,6 +6,9 @@
 // loads and converts only its own inputs, with no barrier before the products; the norm's factor,
 // which needs the whole token, is applied to the sums. One more warp, the helper, does the rest: it
 // chooses experts, fetches the rows, and adds up the terms that the others leave.
+//
+// Even the code comes from memory, behind the weights in flight. So while a block has to wait, one
+// warp rehearses it on zeros.
 #pragma once
 
 #include <type_traits>
@@ -21,8 +24,8 @@ struct Strip {
     const Staging& staging;
     int offset;  // among the block's weights
     int first_row, most_rows;
-    const uint8_t* sequel =
-        nullptr;  // a matrix like the first, whose same rows follow in new tiles
+    // A matrix like the first, whose same rows follow in further tiles.
+    const uint8_t* sequel = nullptr;
 
     __device__ __forceinline__ int n_rows() const {
         return min(most_rows, matrix.n_out - first_row);
@@ -48,8 +51,9 @@ public:
     __device__ __forceinline__ Block(const Layout& layout, const Codebooks* books)
         : layout_(layout), warp_(uniform(warp_index())) {
         if constexpr (kHasCopyEngine) {
-            if (layout.bulk && int(threadIdx.x) < layout.n_teams * layout.team_tiles) {
-                barriers()[threadIdx.x].init(1 << layout.log_copies);
+            if (layout.bulk && int(threadIdx.x) < layout.n_teams * layout.n_buffers) {
+                buffers()[threadIdx.x].filled.init(1 << layout.log_copies);
+                buffers()[threadIdx.x].drained.init(layout.team_warps);
                 publish_to_copy_engine();
             }
         }
@@ -126,8 +130,17 @@ private:
 
     __device__ __forceinline__ uint8_t* weights() const { return shared(layout_.weights); }
 
-    // For each tile, in the order in which they are fetched: the teams take turns.
-    __device__ __forceinline__ static Barrier* barriers() { return dynamic_shared<Barrier>(); }
+    struct Buffer {
+        Barrier filled, drained;
+    };
+
+    // In the order in which they are filled: the teams take turns.
+    __device__ __forceinline__ static Buffer* buffers() { return dynamic_shared<Buffer>(); }
+
+    // Of small numbers, sooner than integers can.
+    __device__ __forceinline__ static int quotient(int n, int divisor) {
+        return int((float(n) + 0.5f) * fast_reciprocal(float(divisor)));
+    }
 
     template <class StripOf, class ExpertOf, class Wait>
     __device__ __forceinline__ void serve_segments(StripOf strip_of, ExpertOf expert_of,
@@ -145,32 +158,42 @@ private:
     template <class StripOf, class ExpertOf>
     __device__ __forceinline__ void fetch(int segment, StripOf strip_of, ExpertOf expert_of) const {
         const int n_copies = layout_.n_teams * layout_.team_tiles << layout_.log_copies;
+        // Copies that start together must not wait for each other's buffers.
+        const int at_once =
+            layout_.streams() ? min(layout_.n_teams << layout_.log_copies, kWarp) : kWarp;
 #pragma unroll 1
-        for (int first = 0; first < n_copies; first += kWarp) {
+        for (int first = 0; first < n_copies; first += at_once) {
             const int index = first + lane_index(), turn = index >> layout_.log_copies;
             const int copy = index - (turn << layout_.log_copies);
-            const int tile = int((float(turn) + 0.5f) * fast_reciprocal(float(layout_.n_teams)));
+            const int tile = quotient(turn, layout_.n_teams);
             const int team = turn - tile * layout_.n_teams;
             const Strip strip = strip_of(team);
             const Matrix& m = strip.matrix;
             const Staging& s = strip.staging;
             const bool is_sequel = strip.sequel && tile * tile_rows(m) >= strip.padded_rows();
-            const int row =
-                tile * tile_rows(m) + copy * s.copy_rows - (is_sequel ? strip.padded_rows() : 0);
-            const int n_rows = copy >> s.log_copies ? 0 : min(s.copy_rows, strip.n_rows() - row);
+            const int tile_row = tile * tile_rows(m) - (is_sequel ? strip.padded_rows() : 0);
+            const bool exists = lane_index() < at_once && tile_row < strip.n_rows();
+            const int row = tile_row + copy * s.copy_rows;
+            const int n_rows =
+                !exists || copy >> s.log_copies ? 0 : min(s.copy_rows, strip.n_rows() - row);
             const int length = layout_.segment_chunks() * m.chunk_bytes, start = segment * length;
             const int bytes = max(n_rows, 0) * min(length, m.row_bytes - start);
             const uint8_t* from =
                 m.row(0, strip.first_row + row) + start + (is_sequel ? strip.sequel - m.data : 0);
             const int skew = int(uintptr_t(from) % 16),
                       span = bytes > 0 ? (skew + bytes + 15) & -16 : 0;
-            const int to = strip.offset + tile * s.tile_bytes() + copy * s.pitch;
+            const int lap = quotient(tile, layout_.n_buffers),
+                      place = tile - lap * layout_.n_buffers;
+            const int to = strip.offset + place * s.tile_bytes() + copy * s.pitch;
             const int64_t expert_bytes = m.expert_bytes;  // whole units, so the skew stays
             from += expert_of(team) * expert_bytes;
             if constexpr (kHasCopyEngine) {
                 if (layout_.bulk) {
-                    if (index < n_copies) barriers()[turn].arrive_expecting(span);
-                    if (span > 0) copy_bytes(weights() + to, from - skew, span, barriers()[turn]);
+                    Buffer& buffer = buffers()[place * layout_.n_teams + team];
+                    if (exists && lap > 0) buffer.drained.wait(lap - 1);
+                    __syncwarp();
+                    if (exists) buffer.filled.arrive_expecting(span);
+                    if (span > 0) copy_bytes(weights() + to, from - skew, span, buffer.filled);
                     __syncwarp();
                     continue;
                 }
@@ -199,16 +222,19 @@ private:
         const int team = this->team(), member = warp_ - 1 - team * layout_.team_warps;
         const int warp_chunks = kChunks == 1 ? 1 : layout_.warp_chunks,
                   own_chunk = member * warp_chunks;
-        const int n_tiles = strip.padded_rows() / Tile::kRows * (strip.sequel ? 2 : 1),
-                  own_row = Tile::own_row(s);
-        uint8_t* const scratch =
-            shared(layout_.scratch + (warp_ - 1) * warp_chunks * layout_.chunk_scratch);
+        const int strip_tiles = strip.padded_rows() / Tile::kRows * (strip.sequel ? 2 : 1);
+        const int own_row = Tile::own_row(s);
+        const int own_scratch = layout_.scratch + (warp_ - 1) * warp_chunks * layout_.chunk_scratch;
+        uint8_t* const scratch = shared(own_scratch);
         float* const own_terms = terms(task.first_sum + own_row) + task.first_term + own_chunk;
 #pragma unroll 1
-        for (int segment = 0; segment < layout_.n_segments; ++segment) {
-            const int chunk = segment * layout_.segment_chunks();
+        for (int segment = layout_.rehearses && warp_ == 1 ? -1 : 0; segment < layout_.n_segments;
+             ++segment) {
+            const bool is_real = segment >= 0;
+            const int n_tiles = is_real ? strip_tiles : 1;
+            const int chunk = max(segment, 0) * layout_.segment_chunks();
             const int first = (chunk + own_chunk) * kChunk,
-                      size = min(m.n_in - first, warp_chunks * kChunk);
+                      size = is_real ? min(m.n_in - first, warp_chunks * kChunk) : 0;
             const auto staged = [&](int row) {
                 const int within = row & (s.copy_rows - 1),
                           copy = (row << s.log_copies) / Tile::kRows;
@@ -218,8 +244,8 @@ private:
                        (address & (16 - F::kAlignment)) + within * m.row_bytes +
                        own_chunk * F::kChunkBytes;
             };
-            const int upper = opaque(staged(Tile::row(s, 0))),
-                      lower = opaque(staged(Tile::row(s, 1)));
+            const int upper = opaque(is_real ? staged(Tile::row(s, 0)) : own_scratch),
+                      lower = opaque(is_real ? staged(Tile::row(s, 1)) : own_scratch);
             Values weights[kChunks];
 #pragma unroll
             for (int c = 0; c < kChunks && kNormed; ++c) {
@@ -247,29 +273,39 @@ private:
             is_bulk() ? __syncwarp() : meet(kArrived);
 
 #pragma unroll 1
-            for (int c = 0; c < kChunks && c * kChunk < size && n_tiles > 0; ++c) {
+            for (int c = 0; c < kChunks && c * kChunk < size + !is_real && n_tiles > 0; ++c) {
                 const Tile tile(scratch + c * layout_.chunk_scratch, size - c * kChunk,
                                 &at<Codebooks>(shared(layout_.books)));
                 float unit = c == 0 ? units[0] : units[kChunks - 1], *term = own_terms + c;
                 typename Tile::Partials pending = {};
-                int turn = team, offset = c * F::kChunkBytes;
+                int turn = team, phase = segment, offset = c * F::kChunkBytes;
                 const auto add = [&](float sum, float before) { *term = before + unit * sum; };
 #pragma unroll 1
-                for (int k = 0; k < n_tiles;
-                     ++k, turn += layout_.n_teams, offset += s.tile_bytes()) {
+                for (int k = 0; k < n_tiles; ++k) {
                     if constexpr (kHasCopyEngine) {
-                        if (layout_.bulk) barriers()[turn].wait(segment);
+                        if (layout_.bulk && is_real) buffers()[turn].filled.wait(phase);
                     }
-                    if (task.factor && k == 0) unit *= *task.factor;
+                    if (task.factor && is_real && k == 0) unit *= *task.factor;
                     const bool adds = k > 0 && own_row >= 0;
                     const float before = adds ? *term : 0, sum = Tile::reduce(pending);
                     pending = tile.multiply(shared(upper + offset), shared(lower + offset));
                     if (adds) add(sum, before), term += Tile::kRows * layout_.terms;
+                    if constexpr (kHasCopyEngine) {
+                        if (layout_.streams()) {
+                            __syncwarp();
+                            if (lane_index() == 0) buffers()[turn].drained.arrive();
+                            if (turn - team == (layout_.n_buffers - 1) * layout_.n_teams) {
+                                turn = team, offset = 0, ++phase;
+                                continue;
+                            }
+                        }
+                    }
+                    turn += layout_.n_teams, offset += s.tile_bytes();
                 }
                 const float before = own_row >= 0 ? *term : 0, sum = Tile::reduce(pending);
                 if (own_row >= 0) add(sum, before);
             }
-            meet(kFinished);
+            is_real ? meet(kFinished) : __syncwarp();
         }
     }
 
@@ -304,6 +340,11 @@ public:
         } while ((i += 32) < pitch_ - 16);
         const float factor = mean_ > 0 ? rsqrtf(total.z * mean_ + eps_) : 1;
         return make_float2(factor * total.x, factor * total.y);
+    }
+
+    // A float beside each sum's terms, which no total includes.
+    __device__ __forceinline__ float& spare(int sum) const {
+        return at<float>(dynamic_shared<uint8_t>() + (squares_ + (sum + 2) * pitch_ - 4));
     }
 
     const int n_rows;

@@ -9,9 +9,9 @@
 namespace qn::cuda::gemv {
 
 inline constexpr int kTileRows = 16, kFloatTileRows = 4;
-// Warps that multiply; a block has one more, its helper. That many leave 64 registers to a thread,
-// with which the blocks of three kernels share a multiprocessor.
-inline constexpr int kMaxWarps = 31;
+// Warps that multiply; a block has one more, its helper. That many leave 72 registers to a thread,
+// and with fewer the decoders spill.
+inline constexpr int kMaxWarps = 27;
 inline constexpr int kWarpChunks = 2;  // the most that a warp takes at once
 
 constexpr int tile_rows(const Matrix& m) { return m.quantized ? kTileRows : kFloatTileRows; }
@@ -33,7 +33,11 @@ struct Layout {
     Staging stage(const Matrix& m, int n_rows);
     // Call it once all matrices are staged. There are n_sums sums of n_terms each.
     void finish(int n_sums, int n_terms, const Codebooks* books, int weight_bytes);
+    // The same, for tiles that stream through as many buffers as fit in `room`, and at least two.
+    void finish_streaming(int n_sums, int n_terms, const Codebooks* books, int buffer_bytes,
+                          int room);
 
+    constexpr bool streams() const { return n_buffers < team_tiles; }
     constexpr int n_warps() const { return n_teams * team_warps; }
     constexpr int segment_chunks() const { return team_warps * warp_chunks; }
     Grid grid(dim3 blocks, bool with_shortlist = false) const {
@@ -42,10 +46,12 @@ struct Layout {
 
     int n_teams, team_warps, warp_chunks, n_segments;
     int team_tiles, log_copies;  // the most of any matrix
+    int n_buffers;               // of a team, each for a tile
     int terms;  // from one sum to the next: whole eights, and four more against bank conflicts
-    int sums, books, scratch, weights, bytes;  // offsets; the tiles' barriers come first
+    int sums, books, scratch, weights, bytes;  // offsets; the buffers' barriers come first
     int chunk_scratch;
     bool bulk;  // whether the copy engine fetches the rows
+    bool rehearses;
 };
 
 // A block takes some rows of one matrix.

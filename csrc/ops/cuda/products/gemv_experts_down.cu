@@ -9,6 +9,11 @@ namespace {
 __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     experts_down_kernel(const __grid_constant__ Mixture m, const __grid_constant__ ExpertPlan plan,
                         const __grid_constant__ Handover h) {
+    // The first phase let this grid start only once the choice could be read, so the weights'
+    // journey overlaps with that phase. Any later, this read would queue behind that phase's
+    // weights.
+    Scores scores{};
+    if (warp_index() == 0 && !h.choices) scores = Scores::load(m, 0);
     start_next_grid();
     const Layout& layout = plan.layout;
     const int token = int(blockIdx.y), first_row = int(blockIdx.x) * plan.block_rows[0];
@@ -26,25 +31,27 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
         return block.multiply<kWarpChunks, false>(strip_of(slot), task, [] { wait_for_inputs(); });
     }
 
-    // The first phase let this grid start only once the choice could be read, so the weights'
-    // journey overlaps with that phase.
     const int lane = lane_index(), n_slots = layout.n_teams;
     const auto choose = [&] {
         const Choice choice =
             h.choices ? read_choice(h.choices + token * n_slots + min(lane, n_slots - 1))
-                      : fill_slots(m, token, block.shortlist());
+                      : fill_slots(m, scores, block.shortlist());
         if (lane < n_slots) slot_weights[lane] = choice.value;
         return choice.expert;
     };
 
     const Finisher finisher(block, strip_of(0).n_rows(), {}, 0);
-    const bool finishes = lane < finisher.n_rows;
-    float *out = opaque_pointer(m.y[token] + first_row + lane), residual = 0;
+    float* const out = opaque_pointer(m.y[token] + first_row);
     block.serve(strip_of, choose, [&] {
         wait_for_inputs();
-        if (finishes) residual = m.residual[token][first_row + lane];
+        for (int row = lane; row < finisher.n_rows; row += kWarp)
+            cp_async<4>(&finisher.spare(row), m.residual[token] + first_row + row);
+        cp_async_commit();
     });
-    if (finishes) *out = residual + finisher.totals(lane, lane).x;
+    cp_async_wait();
+#pragma unroll 1
+    for (int row = lane; row < finisher.n_rows; row += kWarp)
+        out[row] = finisher.spare(row) + finisher.totals(row, row).x;
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ __global__ void __launch_bounds__(kWarp)
     __shared__ Shortlist shortlist;
     start_next_grid();
     wait_for_inputs();
-    const Choice choice = fill_slots(m, int(blockIdx.x), shortlist);
+    const Choice choice = fill_slots(m, Scores::load(m, int(blockIdx.x)), shortlist);
     if (lane_index() < m.n_slots()) choices[blockIdx.x * m.n_slots() + lane_index()] = choice;
 }
 
@@ -56,10 +56,17 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     int expert = 0;
     const auto choose = [&] {
         if (kind == Mixture::kShared) return 0;
-        const Ranker ranker(m.logits[token], m.n_experts, block.shortlist());
-        wait();
-        return expert = h.choices ? h.choices[token * m.n_slots() + slot].expert
-                                  : ranker.rank(slot + 1)[slot].expert;
+        if (h.choices) return wait(), h.choices[token * m.n_slots() + slot].expert;
+        const float* const logits = opaque_pointer(m.logits[token]);
+#pragma unroll 1
+        for (int is_real = !plan.layout.rehearses; is_real < 2; ++is_real) {
+            const int n_experts = uniform(is_real ? m.n_experts : 1);
+            if (is_real) wait();
+            expert = Logits(logits, n_experts)
+                         .rank(slot + 1, block.shortlist())[is_real ? slot : 0]
+                         .expert;
+        }
+        return expert;
     };
     const Finisher finisher(block, strip_of(0).n_rows(), m.input, m.gate[0].n_in);
     float* const out = opaque_pointer(h.hidden + token * h.stride +

@@ -10,6 +10,7 @@
 #endif
 
 namespace qn {
+namespace {
 
 // A core is limited by the misses that it has in flight, and its prefetcher stops at each page's
 // end. So this reads several pages side by side, asks for the next ones ahead, and spares the
@@ -34,6 +35,26 @@ void copy_past_cache(char* to, const char* from, size_t size) {
     _mm_sfence();
 #endif
     std::memcpy(to + done, from + done, size - done);
+}
+
+}  // namespace
+
+void BulkCopier::copy(char* to, const char* from, size_t size) {
+    constexpr size_t kTrialBytes = 32 << 20, kPeriod = 64 * kTrialBytes;
+    if (copied_ >= kPeriod) *this = {};
+    const bool is_trial = copied_ < 2 * kTrialBytes;
+    const bool bypasses = is_trial
+                              ? copied_ < kTrialBytes
+                              : bypassing_.time * plain_.bytes < plain_.time * bypassing_.bytes;
+    const auto start = std::chrono::steady_clock::now();
+    bypasses ? copy_past_cache(to, from, size) : void(std::memcpy(to, from, size));
+    // A trial's first half only lets the caches settle.
+    if (is_trial && copied_ % kTrialBytes >= kTrialBytes / 2) {
+        Trial& trial = bypasses ? bypassing_ : plain_;
+        trial.time += std::chrono::steady_clock::now() - start;
+        trial.bytes += size;
+    }
+    copied_ += size;
 }
 
 }  // namespace qn

@@ -19,7 +19,9 @@ using Kind = Builder::Kind;
 struct Lane {
     Stream stream;
     Buffer stamps;
-    std::optional<Uploader> uploader;
+    std::vector<Upload> uploads;  // of a step, in order
+    std::optional<UploadLink> link;
+    std::optional<Uploader> uploader;  // during a step
 };
 
 // A segment, and what running it has taught us.
@@ -45,6 +47,7 @@ public:
         profile_ = profile;
         n_runs_ = 0;
         allocate();
+        list_uploads();
         measured_.assign(builder.phases().size(), {});
         for (Segment& segment : cut_into_segments(builder, profile)) {
             bool capturable = true;
@@ -60,8 +63,17 @@ public:
     void run(const int32_t* positions) override {
         write_inputs(positions);
         for (Measured& measured : measured_) measured.seconds = 0;
-        for (Stage& stage : stages_)
-            stage.segment.graph ? run_with_ggml(stage.segment) : run_on_stream(stage);
+        for (auto& [device, lane] : lanes_) {
+            if (!lane.uploads.empty()) lane.uploader.emplace(*lane.link, lane.uploads);
+        }
+        try {
+            for (Stage& stage : stages_)
+                stage.segment.graph ? run_with_ggml(stage.segment) : run_on_stream(stage);
+        } catch (...) {
+            end_uploads();
+            throw;
+        }
+        end_uploads();
         ++n_runs_;
     }
 
@@ -107,6 +119,22 @@ private:
             if (lane.stamps.size() < stamp_bytes)
                 lane.stamps = Buffer(*device, device->buffer_type(), stamp_bytes, "a profile");
         }
+    }
+
+    void list_uploads() {
+        for (auto& [device, lane] : lanes_) lane.uploads.clear();
+        for (const Builder::Node& node : builder_->nodes()) {
+            if (node.kind != Kind::upload) continue;
+            const Device& device = *builder_->phase_of(node).device;
+            Lane& lane = lanes_.at(&device);
+            select(device);
+            if (!lane.link) lane.link.emplace(device, n_threads_);
+            lane.uploads.push_back({node.weights, row<char>(node.tensor)});
+        }
+    }
+
+    void end_uploads() {
+        for (auto& [device, lane] : lanes_) lane.uploader.reset();
     }
 
     static size_t staged_size(const Builder::Input& input) {
@@ -194,8 +222,7 @@ private:
                     lane.uploader->release(row<char>(source), stream);
             }
         } else if (node.kind == Kind::upload) {
-            if (!lane.uploader) lane.uploader.emplace(*builder_->phase_of(node).device, n_threads_);
-            lane.uploader->send(node.weights, row<char>(out), stream);
+            lane.uploader->send_next(stream);
         } else {
             const Tensor in = out->src[0],
                          in_ram = ggml_backend_buffer_is_host(in->buffer) ? in : out;

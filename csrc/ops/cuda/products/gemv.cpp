@@ -24,7 +24,7 @@ bool is_like(const Matrix& a, const Matrix& b) {
 }
 
 // A batch's blocks live for many tiles, as starting one takes longer than a tile does to arrive.
-constexpr int kMaxStreamedRows = 256;
+constexpr int kMaxStreamedRows = 256;  // of gate and up together, or of down
 
 bool may_stream(const Mixture& m) { return m.input.n_tokens > 1 && current_gpu().capability >= 90; }
 
@@ -100,7 +100,6 @@ ProjectPlan::ProjectPlan(const Projection& p) : first_block{}, block_rows{}, sta
         const int most_rows =
             round_up(*std::max_element(block_rows, block_rows + p.n_matrices), kTileRows);
         layout.finish(most_rows, n_warps, p.input.books, weight_bytes);
-        layout.rehearses = layout.bulk;
         if (layout.bytes <= budget(48)) return;
         n_warps = even_warps(n_chunks, n_warps - 1);
     }
@@ -127,7 +126,7 @@ ExpertPlan ExpertPlan::up(const Mixture& m) {
     const int slot_blocks =
         (streams ? 3 : 1) * current_gpu().n_sms / (m.n_slots() * m.input.n_tokens);
     const int n_teams = !are_alike || (!streams && slot_blocks && routed.has_codebook) ? 2 : 1;
-    const int most_tiles = streams ? kMaxStreamedRows / tile : slot_blocks ? 4 : 2;
+    const int most_tiles = streams ? kMaxStreamedRows / 2 / tile : slot_blocks ? 4 : 2;
     int n_rows = tile * std::min(ceil_div(slot_tiles, std::max(slot_blocks, 1)), most_tiles);
     for (int n_warps = even_warps(n_chunks, std::min(kMaxWarps / n_teams, 16));;) {
         ExpertPlan plan{Layout(n_teams, n_warps, 1, {routed}), {n_rows, n_rows}, 0, {}};
@@ -152,7 +151,6 @@ ExpertPlan ExpertPlan::up(const Mixture& m) {
         } else {
             plan.layout.finish(n_sums, n_warps, m.input.books, 2 * plan.team_bytes);
         }
-        plan.layout.rehearses = plan.layout.bulk && m.input.n_tokens == 1;
         if (plan.layout.bytes <= std::max(budget(62), 90 << 10)) return plan;
         if (n_rows > tile) {
             n_rows -= tile;
@@ -206,7 +204,6 @@ ExpertPlan ExpertPlan::down(const Mixture& m) {
         plan.team_bytes = bytes[Mixture::kRouted];
         plan.layout.finish(round_up(n_rows, kTileRows), m.n_slots() * plan.layout.segment_chunks(),
                            m.input.books, m.n_used * plan.team_bytes + bytes[Mixture::kShared]);
-        plan.layout.rehearses = plan.layout.bulk && m.input.n_tokens == 1;
         if (plan.layout.bytes + int(sizeof(Shortlist)) <= budget(100) || n_warps * warp_chunks == 1)
             return plan;
         n_warps > 1 ? --n_warps : --warp_chunks;

@@ -6,9 +6,6 @@
 // loads and converts only its own inputs, with no barrier before the products; the norm's factor,
 // which needs the whole token, is applied to the sums. One more warp, the helper, does the rest: it
 // chooses experts, fetches the rows, and adds up the terms that the others leave.
-//
-// Even the code comes from memory, behind the weights in flight. So while a block has to wait, one
-// warp rehearses it on zeros.
 #pragma once
 
 #include <type_traits>
@@ -86,7 +83,7 @@ public:
 
     // Delivers strip_of(team) to each team, and returns once all have finished. choose() is called
     // when all else is ready, and gives lane i the expert of team i. wait() follows when the first
-    // rows are under way, and must call wait_for_inputs().
+    // rows are under way. One of the two must call wait_for_inputs().
     template <class StripOf, class Choose, class Wait>
     __device__ __forceinline__ void serve(StripOf strip_of, Choose choose, Wait wait) const {
         int experts = -1;
@@ -222,19 +219,16 @@ private:
         const int team = this->team(), member = warp_ - 1 - team * layout_.team_warps;
         const int warp_chunks = kChunks == 1 ? 1 : layout_.warp_chunks,
                   own_chunk = member * warp_chunks;
-        const int strip_tiles = strip.padded_rows() / Tile::kRows * (strip.sequel ? 2 : 1);
+        const int n_tiles = strip.padded_rows() / Tile::kRows * (strip.sequel ? 2 : 1);
         const int own_row = Tile::own_row(s);
-        const int own_scratch = layout_.scratch + (warp_ - 1) * warp_chunks * layout_.chunk_scratch;
-        uint8_t* const scratch = shared(own_scratch);
+        uint8_t* const scratch =
+            shared(layout_.scratch + (warp_ - 1) * warp_chunks * layout_.chunk_scratch);
         float* const own_terms = terms(task.first_sum + own_row) + task.first_term + own_chunk;
 #pragma unroll 1
-        for (int segment = layout_.rehearses && warp_ == 1 ? -1 : 0; segment < layout_.n_segments;
-             ++segment) {
-            const bool is_real = segment >= 0;
-            const int n_tiles = is_real ? strip_tiles : 1;
-            const int chunk = max(segment, 0) * layout_.segment_chunks();
+        for (int segment = 0; segment < layout_.n_segments; ++segment) {
+            const int chunk = segment * layout_.segment_chunks();
             const int first = (chunk + own_chunk) * kChunk,
-                      size = is_real ? min(m.n_in - first, warp_chunks * kChunk) : 0;
+                      size = min(m.n_in - first, warp_chunks * kChunk);
             const auto staged = [&](int row) {
                 const int within = row & (s.copy_rows - 1),
                           copy = (row << s.log_copies) / Tile::kRows;
@@ -244,8 +238,8 @@ private:
                        (address & (16 - F::kAlignment)) + within * m.row_bytes +
                        own_chunk * F::kChunkBytes;
             };
-            const int upper = opaque(is_real ? staged(Tile::row(s, 0)) : own_scratch),
-                      lower = opaque(is_real ? staged(Tile::row(s, 1)) : own_scratch);
+            const int upper = opaque(staged(Tile::row(s, 0))),
+                      lower = opaque(staged(Tile::row(s, 1)));
             Values weights[kChunks];
 #pragma unroll
             for (int c = 0; c < kChunks && kNormed; ++c) {
@@ -273,7 +267,7 @@ private:
             is_bulk() ? __syncwarp() : meet(kArrived);
 
 #pragma unroll 1
-            for (int c = 0; c < kChunks && c * kChunk < size + !is_real && n_tiles > 0; ++c) {
+            for (int c = 0; c < kChunks && c * kChunk < size && n_tiles > 0; ++c) {
                 const Tile tile(scratch + c * layout_.chunk_scratch, size - c * kChunk,
                                 &at<Codebooks>(shared(layout_.books)));
                 float unit = c == 0 ? units[0] : units[kChunks - 1], *term = own_terms + c;
@@ -283,9 +277,9 @@ private:
 #pragma unroll 1
                 for (int k = 0; k < n_tiles; ++k) {
                     if constexpr (kHasCopyEngine) {
-                        if (layout_.bulk && is_real) buffers()[turn].filled.wait(phase);
+                        if (layout_.bulk) buffers()[turn].filled.wait(phase);
                     }
-                    if (task.factor && is_real && k == 0) unit *= *task.factor;
+                    if (task.factor && k == 0) unit *= *task.factor;
                     const bool adds = k > 0 && own_row >= 0;
                     const float before = adds ? *term : 0, sum = Tile::reduce(pending);
                     pending = tile.multiply(shared(upper + offset), shared(lower + offset));
@@ -305,7 +299,7 @@ private:
                 const float before = own_row >= 0 ? *term : 0, sum = Tile::reduce(pending);
                 if (own_row >= 0) add(sum, before);
             }
-            is_real ? meet(kFinished) : __syncwarp();
+            meet(kFinished);
         }
     }
 

@@ -51,7 +51,6 @@ struct Layout {
     int sums, books, scratch, weights, bytes;  // offsets; the buffers' barriers come first
     int chunk_scratch;
     bool bulk;  // whether the copy engine fetches the rows
-    bool rehearses;
 };
 
 // A block takes some rows of one matrix.

@@ -14,19 +14,6 @@ __global__ void __launch_bounds__(kWarp)
     if (lane_index() < m.n_slots()) choices[blockIdx.x * m.n_slots() + lane_index()] = choice;
 }
 
-// The second phase makes the choice again, behind this one's traffic, and memory would idle until
-// it has. So each of a slot's blocks sends a share of that phase's weights ahead to L2.
-__device__ __forceinline__ void prefetch_share(const Matrix& down, int expert, int first,
-                                               int count) {
-    if constexpr (kHasCopyEngine) {
-        // The block's `count` of the n_in inputs stand for as large a share of the bytes.
-        const float unit = float(down.n_out * down.row_bytes / 16) / float(down.n_in);
-        const int start = int(unit * float(first)), end = int(unit * float(first + count));
-        if (lane_index() == 0 && start < end)
-            prefetch_bytes(down.row(expert, 0) + 16 * start, 16 * (end - start));
-    }
-}
-
 __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     experts_up_kernel(const __grid_constant__ Mixture m, const __grid_constant__ ExpertPlan plan,
                       const __grid_constant__ Handover h) {
@@ -53,29 +40,18 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
         return block.multiply<1, true>(strip_of(block.team()), task, wait);
     }
 
-    int expert = 0;
     const auto choose = [&] {
-        if (kind == Mixture::kShared) return 0;
-        if (h.choices) return wait(), h.choices[token * m.n_slots() + slot].expert;
         const float* const logits = opaque_pointer(m.logits[token]);
-#pragma unroll 1
-        for (int is_real = !plan.layout.rehearses; is_real < 2; ++is_real) {
-            const int n_experts = uniform(is_real ? m.n_experts : 1);
-            if (is_real) wait();
-            expert = Logits(logits, n_experts)
-                         .rank(slot + 1, block.shortlist())[is_real ? slot : 0]
-                         .expert;
-        }
-        return expert;
+        // Even the shared expert waits: its weights would hold up the router, and have time enough.
+        wait();
+        if (kind == Mixture::kShared) return 0;
+        if (h.choices) return h.choices[token * m.n_slots() + slot].expert;
+        return Logits(logits, m.n_experts).rank(slot + 1, block.shortlist())[slot].expert;
     };
     const Finisher finisher(block, strip_of(0).n_rows(), m.input, m.gate[0].n_in);
     float* const out = opaque_pointer(h.hidden + token * h.stride +
                                       slot * m.gate[Mixture::kRouted].n_out + first_row);
-    block.serve(strip_of, choose, [&] {
-        if (plan.layout.bulk && !h.choices)
-            prefetch_share(m.down[kind], expert, first_row, finisher.n_rows);
-        wait();
-    });
+    block.serve(strip_of, choose, [] {});
 #pragma unroll 1
     for (int row = lane_index(); row < finisher.n_rows; row += kWarp) {
         const float2 total = finisher.totals(row, up_sums + row);

@@ -19,7 +19,7 @@ int64_t n_weights(const Projection& p) {
 bool is_vector(const Projection& p) {
     constexpr int64_t kFewProducts = 56 << 20;
     const int n_tokens = p.input.n_tokens;
-    return n_tokens == 1 || (n_tokens <= 8 && n_tokens * n_weights(p) <= kFewProducts);
+    return n_tokens == 1 || (n_tokens <= 4 && n_tokens * n_weights(p) <= kFewProducts);
 }
 
 // With more chunks than warps, the slab form reads the inputs again for every tile.
@@ -32,7 +32,7 @@ bool is_slab(const Projection& p) {
 // The vector form reads an expert once for each of its tokens, which few tokens seldom share.
 bool is_vector(const Mixture& m) {
     const int n_tokens = m.input.n_tokens;
-    return n_tokens <= (2 * n_tokens * m.n_used <= m.n_experts ? 16 : 4);
+    return n_tokens <= (2 * n_tokens * m.n_used <= m.n_experts ? 32 : 4);
 }
 
 }  // namespace

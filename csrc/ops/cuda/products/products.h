@@ -1,7 +1,8 @@
 // The launchers of the product kernels, over raw pointers. Plain C++.
 //
-// Each product has two forms. The vector form serves a few tokens: it is bound by memory and by
-// latency, and takes one kernel. The matrix form serves many, on half-precision tensor cores.
+// The vector form serves one token or a few: it is bound by memory and by latency, and takes one
+// kernel. The matrix form serves many, on half-precision tensor cores. Between them, projections
+// have the slab form.
 #pragma once
 
 #include <cstddef>

@@ -75,10 +75,6 @@ inline void copy_bytes(void* shared, const void* global, int bytes, Barrier& bar
     barrier.land(bytes);
 }
 
-inline void prefetch_bytes(const void* global, int bytes) {
-    if (uintptr_t(global) % 16 || bytes % 16) emulator::fail("misaligned prefetch");
-}
-
 struct TileMap {
     const void* data;
     int64_t n_rows, row_bytes;

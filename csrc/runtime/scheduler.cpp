@@ -137,6 +137,8 @@ bool Scheduler::on_node(Tensor node, bool ask, void* user) {
 }
 
 void Scheduler::write_inputs(const int32_t* positions) {
+    std::vector<Tensor> waiting;
+    std::vector<size_t> sizes, places;
     size_t offset = 0;
     for (const Builder::Input& input : builder_->inputs()) {
         if (input.is_constant && has_run_) continue;
@@ -153,9 +155,16 @@ void Scheduler::write_inputs(const int32_t* positions) {
             const Backend& backend = backends_[index_of(backends_, *input.device)];
             ggml_backend_tensor_set_async(backend.handle.get(), input.tensor, staged, 0, size);
         } else {
-            ggml_backend_tensor_set(input.tensor, staged, 0, size);
+            waiting.push_back(input.tensor);
+            sizes.push_back(size);
+            places.push_back(staged - staging_.base());
         }
     }
+    if (waiting.empty()) return;
+    // Where the host cannot write a device's memory, each call waits for a transfer of its own.
+    const std::vector<size_t> starts(waiting.size(), 0);
+    ggml_backend_tensor_set_n(waiting.data(), staging_.base(), starts.data(), sizes.data(),
+                              places.data(), waiting.size());
 }
 
 void Scheduler::run(const int32_t* positions) {

@@ -1,11 +1,14 @@
 """Checks every op, and a whole model, on a device."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from .._cores import default_threads
+from .._placement import device_list, devices
 from ..gguf.layout import Shapes
 from ..model import Model
 from .files import write_file
@@ -76,3 +79,25 @@ def check_case(case: Case, **model_options: Any) -> list[Finding]:
         with Model(path, n_ctx=512, n_ubatch=512, **model_options) as model:
             recording = record(model, case.steps, type_k=case.type_k, type_v=case.type_v)
         return check_ops(load_weights(path), recording, case.whole_model)
+
+
+def check_cases(cases: Sequence[Case], **model_options: Any) -> Iterator[list[Finding]]:
+    """The findings of each case, in order."""
+
+    def check(case: Case) -> list[Finding]:
+        return check_case(case, **model_options)
+
+    if not _on_vulkan(model_options):
+        yield from map(check, cases)
+        return
+    # Vulkan compiles a shader on the thread that first needs it, which takes far longer than the
+    # case itself. Each weight type has shaders of its own, and threads share the others.
+    with ThreadPoolExecutor(model_options.get("n_threads") or default_threads()) as pool:
+        yield from pool.map(check, cases)
+
+
+def _on_vulkan(model_options: dict[str, Any]) -> bool:
+    names = device_list(model_options.get("device", "auto"), model_options.get("rpc") or ())
+    if names == ["auto"]:
+        names = [found.name for found in devices() if found.name != "cpu"]
+    return bool(names) and all(name.startswith("vulkan") for name in names)

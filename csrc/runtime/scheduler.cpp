@@ -1,7 +1,6 @@
 #include "runtime/scheduler.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "base/log.h"
@@ -14,6 +13,15 @@ namespace {
 size_t staged_size(const Builder::Input& input) {
     constexpr size_t kCacheLine = 64;
     return input.device->is_cpu() ? 0 : round_up(ggml_nbytes(input.tensor), kCacheLine);
+}
+
+// Vulkan runs neighbouring nodes together, and fuses them, only if their memory is apart, and
+// ggml's allocator hands a result the memory that its neighbour has just read. A lone token's time
+// goes to those waits, and its results are small.
+bool wants_own_memory(const Builder& builder, const Device& device, Tensor result) {
+    constexpr size_t kSmall = 128 << 10;
+    return lowering_kind(device) == DeviceKind::vulkan && builder.batch().size() == 1 &&
+           !result->view_src && ggml_nbytes(result) <= kSmall;
 }
 
 }  // namespace
@@ -72,6 +80,7 @@ void Scheduler::reserve(Builder& twin) {
 
 void Scheduler::assign(const Builder& builder) {
     ggml_backend_sched_reset(scheduler_.get());
+    std::map<const Device*, std::vector<Tensor>> apart;
     for (const Builder::Node& node : builder.nodes()) {
         if (node.kind == Builder::Kind::view) continue;
         const Device* device = builder.phase_of(node).device;
@@ -89,7 +98,19 @@ void Scheduler::assign(const Builder& builder) {
         }
         ggml_backend_sched_set_tensor_backend(scheduler_.get(), node.tensor,
                                               backends_[index_of(backends_, *device)].handle.get());
+        if (wants_own_memory(builder, *device, node.tensor)) apart[device].push_back(node.tensor);
     }
+    for (const auto& [device, results] : apart) place_apart(*device, results);
+}
+
+void Scheduler::place_apart(const Device& device, const std::vector<Tensor>& results) {
+    const size_t bytes = Buffer::size_for(device.buffer_type(), results);
+    Buffer& buffer = apart_[&device];
+    if (buffer.size() < bytes) {
+        buffer = {};
+        buffer = Buffer(device, device.buffer_type(), bytes, "a token's results");
+    }
+    buffer.place(results);
 }
 
 void Scheduler::load(Builder& builder, bool profile) {
@@ -184,7 +205,9 @@ void Scheduler::run(const int32_t* positions) {
 
 size_t Scheduler::bytes_on(const Device& device) const {
     const ggml_backend_t backend = backends_[index_of(backends_, device)].handle.get();
-    return scheduler_ ? ggml_backend_sched_get_buffer_size(scheduler_.get(), backend) : 0;
+    const auto apart = apart_.find(&device);
+    return (scheduler_ ? ggml_backend_sched_get_buffer_size(scheduler_.get(), backend) : 0) +
+           (apart == apart_.end() ? 0 : apart->second.size());
 }
 
 }  // namespace qn

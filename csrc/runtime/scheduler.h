@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <map>
 #include <set>
 #include <string>
 #include <unordered_map>
@@ -29,6 +30,7 @@ private:
     void reallocate(const std::function<void()>& change);
     void reserve(Builder& twin);
     void assign(const Builder& builder);
+    void place_apart(const Device& device, const std::vector<Tensor>& results);
     void write_inputs(const int32_t* positions);
     static bool on_node(Tensor node, bool ask, void* self);
 
@@ -37,6 +39,7 @@ private:
     int capacity_ = 0;
     const Builder* builder_ = nullptr;
     Buffer staging_;
+    std::map<const Device*, Buffer> apart_;  // results that share their memory with no other
     bool has_run_ = false;
     uint64_t n_frees_when_sent_ = 0;  // see use_remote_memory
     std::set<std::string> warnings_;

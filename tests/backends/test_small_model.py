@@ -1,6 +1,10 @@
 """A whole model on a GPU, small enough for a software driver, which compiles shaders slowly."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -70,3 +74,21 @@ def test_the_accuracy_bound(path, gpu, stock):
     theirs = error(peer_logits(path, tokens, options), tokens, expected)
     print(f"\n{gpu}, {stock}: errors {ours[0]:.5f} and {ours[1]:.5f}, llama.cpp's {theirs:.5f}")
     assert max(ours) <= accuracy_bound(theirs, gpu)
+
+
+def test_a_token_waits_only_for_the_results_it_needs(path: Path, gpu: str) -> None:
+    """A fusion that does not fire, or memory reused too soon, adds a barrier to ggml's log."""
+    if not gpu.startswith("vulkan"):
+        pytest.skip("only Vulkan logs its barriers")
+    code = "import sys, qwen3next_ggml as qn; qn.Model(*sys.argv[1:]).session(256).eval([1])"
+    log = subprocess.run(
+        [sys.executable, "-c", code, path, gpu],
+        env=os.environ | {"GGML_VK_SYNC_LOGGER": "1"},
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stderr
+    # The longest chain of kernels through each part, each of which reads the one before.
+    delta, attention, experts, output = 8, 6, 7, 2
+    chain = 2 * delta + attention + SHAPES.layers * experts + output
+    assert 0 < log.splitlines().count("sync") < chain

@@ -27,7 +27,11 @@ Tensor store(Builder& b, Tensor cache, Tensor rows) {
             }
         });
     });
-    Tensor flat = b.emit(reshape(b, cache, {cache->ne[0], capacity * batch.n_seqs}));
+    // The write fuses with what precedes it only if its target is no view, as with a single slot.
+    Tensor flat = cache->view_src;
+    if (!flat || ggml_nrows(flat) != capacity) {
+        flat = b.emit(reshape(b, cache, {cache->ne[0], capacity * batch.n_seqs}));
+    }
     return b.emit(ggml_set_rows(b.ctx(), flat, rows, indices));
 }
 
@@ -105,7 +109,8 @@ Tensor PortableTier::attention(Builder& b, const Attention& op) {
     // The gates are every second row of `dim`, provided that the tokens' rows are adjacent.
     Tensor gates = ggml_view_2d(ctx, dense(b, op.q_gate), heads.dim, y->ne[1],
                                 2 * heads.dim * sizeof(float), heads.dim * sizeof(float));
-    Tensor opened = ggml_sigmoid(ctx, gates);
+    // Moved ahead of the attention, the sigmoid would no longer fuse with the product.
+    Tensor opened = ggml_sigmoid(ctx, after(y, gates));
     if (!b.supports(opened)) opened = ggml_sigmoid(ctx, dense(b, gates));
     return b.emit(reshape(b, ggml_mul(ctx, opened, y), {op.q->ne[0], op.q->ne[1]}));
 }

@@ -72,8 +72,10 @@ Tensor PortableTier::experts(Builder& b, const Experts& op) {
     b.phase("experts_down");
     Tensor residual = op.residual;
     if (op.shared) {
-        // Gating before the product lets the product fuse with the residual's addition.
-        shared = ggml_mul(ctx, shared, ggml_sigmoid(ctx, op.routing.shared_logit));
+        // Gating before the product lets the product fuse with the residual's addition. The tie
+        // keeps the sigmoid beside the gating, with which it fuses.
+        Tensor logit = after(shared, axes(b, op.routing.shared_logit, {0, 1, 2, 3}));
+        shared = ggml_mul(ctx, shared, ggml_sigmoid(ctx, logit));
         residual = project_add(b, {shared, op.shared->down, residual});
     }
     Tensor outputs = ggml_mul_mat_id(ctx, op.routed.down, hidden, choice.experts);

@@ -10,7 +10,7 @@ import pytest
 
 from qwen3next_ggml.selftest import reference
 from qwen3next_ggml.selftest.agreement import peer_options
-from qwen3next_ggml.selftest.device import Case
+from qwen3next_ggml.selftest.device import Case, check_cases
 from qwen3next_ggml.selftest.random_model import SMALL
 from qwen3next_ggml.selftest.recording import Step
 from qwen3next_ggml.selftest.weights import load_weights
@@ -41,6 +41,14 @@ def stock(request):
 def test_ops_and_batches_match_the_reference(gpu, stock):
     steps = (Step(70), Step(), Step(), Step(33, slot=1), Step(n_seqs=3), Step(n_seqs=3))
     assert_right(Case("small", "F32", SHAPES, steps, whole_model=True), device=gpu, kernels=stock)
+
+
+def test_the_self_tests_cases_run_side_by_side(gpu: str) -> None:
+    steps = [Step(70), Step(), Step(n_seqs=3)] * 2
+    cases = [Case(step.kind, "F32", SHAPES, [step] * 3) for step in steps]
+    results = list(check_cases(cases, device=gpu, kernels="portable", n_threads=len(cases)))
+    assert [{f.kind for f in findings} for findings in results] == [{c.name} for c in cases]
+    assert [str(f) for findings in results for f in findings if f.failed] == []
 
 
 def test_no_op_runs_on_the_cpu(path, gpu, stock, caplog):

@@ -39,9 +39,10 @@ def _check_device(model_options: dict[str, Any]) -> list[str]:
     from ..selftest import device, report
 
     results = {}
-    for case in device.CASES:
-        results[case.name] = device.check_case(case, **model_options)
-        print(report.case_result(case.name, results[case.name]), flush=True)
+    checked = device.check_cases(device.CASES, **model_options)
+    for case, findings in zip(device.CASES, checked, strict=True):
+        results[case.name] = findings
+        print(report.case_result(case.name, findings), flush=True)
     print(f"\n{report.op_table(results)}")
     failed = (finding.op for findings in results.values() for finding in findings if finding.failed)
     return list(dict.fromkeys(failed))

@@ -25,6 +25,7 @@ CASES = [
         STEPS,
         whole_model=True,
     ),
+    sized("sparse experts", "F32", STEPS, experts=16, experts_used=3),
     sized("tiled heads", "F16", STEPS, architecture="qwen35moe", value_heads=6, conv_kernel=2),
     replace(sized("misaligned", "F32", STEPS, conv_kernel=6, **ODD_HEADS), type_v="q8_0"),
 ]

@@ -24,14 +24,42 @@ Choice choose(Builder& b, Tensor logits, int n_used) {
     return {experts, b.emit(reshape(b, ggml_div(ctx, chosen, total), {1, n_used, n_tokens}))};
 }
 
-// [n_embd, n_used, tokens] to [n_embd, tokens]. With the views first, the additions are adjacent,
-// and fuse.
-Tensor sum_over_experts(Builder& b, Tensor terms) {
-    const int64_t n_embd = terms->ne[0], n_used = terms->ne[1], n_tokens = terms->ne[2];
+// Vulkan sizes the experts' tiles by the tokens, of which an expert sees few. So several tokens
+// pose as one, with all their choices, until it takes the medium tile. Returns how many.
+int64_t tokens_per_group(const Builder& b, const Experts& op) {
+    constexpr int64_t kMediumTile = 64, kMaxVectors = 8;
+    const int64_t n_tokens = op.x->ne[1], n_expert = op.routing.logits->ne[0];
+    if (back_end(b) != DeviceKind::vulkan || 2 * n_tokens * op.n_used > kMediumTile * n_expert)
+        return 1;
+    for (int64_t size = ceil_div(n_tokens, kMediumTile); n_tokens / size > kMaxVectors; ++size) {
+        if (n_tokens % size == 0) return size;
+    }
+    return 1;
+}
+
+// A group's choices go rank by rank, so that the products' broadcasting finds each one's token.
+Choice in_groups(Builder& b, const Choice& choice, int64_t size) {
+    if (size == 1) return choice;
+    const int64_t n_used = choice.experts->ne[0], n_groups = choice.experts->ne[1] / size;
+    const auto regroup = [&](Tensor x, size_t token_stride) {
+        Tensor split =
+            ggml_view_3d(b.ctx(), x, n_used, size, n_groups, token_stride, token_stride * size, 0);
+        return ggml_cont(b.ctx(), ggml_transpose(b.ctx(), split));
+    };
+    Tensor experts = regroup(choice.experts, choice.experts->nb[1]);
+    Tensor weights = regroup(choice.weights, choice.weights->nb[2]);
+    return {b.emit(reshape(b, experts, {size * n_used, n_groups})),
+            b.emit(reshape(b, weights, {1, size * n_used, n_groups}))};
+}
+
+// [n_embd, size n_used, groups] to [n_embd size, groups]. With the views first, the additions are
+// adjacent, and fuse.
+Tensor sum_over_experts(Builder& b, Tensor terms, int64_t size) {
+    const int64_t n_used = terms->ne[1] / size;
     std::vector<Tensor> views;
     for (int64_t i = 0; i < n_used; ++i) {
-        views.push_back(
-            b.emit(ggml_view_2d(b.ctx(), terms, n_embd, n_tokens, terms->nb[2], i * terms->nb[1])));
+        views.push_back(b.emit(ggml_view_2d(b.ctx(), terms, terms->ne[0] * size, terms->ne[2],
+                                            terms->nb[2], i * size * terms->nb[1])));
     }
     Tensor sum = views[0];
     for (int64_t i = 1; i < n_used; ++i) sum = ggml_add(b.ctx(), sum, views[i]);
@@ -62,8 +90,9 @@ Tensor PortableTier::experts(Builder& b, const Experts& op) {
         // kernel of it and the routed experts if it follows them.
         if (back_end(b) == DeviceKind::vulkan || back_end(b) == DeviceKind::metal) b.emit(shared);
     }
-    const Choice choice = choose(b, op.routing.logits, op.n_used);
-    Tensor input = b.emit(reshape(b, h, {h->ne[0], 1, h->ne[1]}));
+    const int64_t group = tokens_per_group(b, op);
+    const Choice choice = in_groups(b, choose(b, op.routing.logits, op.n_used), group);
+    Tensor input = b.emit(reshape(b, h, {h->ne[0], group, h->ne[1] / group}));
     Tensor hidden =
         b.emit(ggml_swiglu_split(ctx, ggml_mul_mat_id(ctx, op.routed.gate, input, choice.experts),
                                  ggml_mul_mat_id(ctx, op.routed.up, input, choice.experts)));
@@ -79,7 +108,8 @@ Tensor PortableTier::experts(Builder& b, const Experts& op) {
         residual = project_add(b, {shared, op.shared->down, residual});
     }
     Tensor outputs = ggml_mul_mat_id(ctx, op.routed.down, hidden, choice.experts);
-    Tensor routed = sum_over_experts(b, b.emit(ggml_mul(ctx, outputs, choice.weights)));
+    Tensor routed = sum_over_experts(b, b.emit(ggml_mul(ctx, outputs, choice.weights)), group);
+    if (group > 1) routed = reshape(b, routed, {h->ne[0], h->ne[1]});
     return b.emit(ggml_add(ctx, dense(b, routed), residual));
 }
 

@@ -46,7 +46,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(argument, cases, scope="session")
     if "narrower_isa" in metafunc.fixturenames:
         (widest,) = (device.tuned for device in qn.devices() if device.name == "cpu")
-        family = ["amx", "avx512", "avx2", "scalar"] if widest != "neon" else ["neon", "scalar"]
+        family = ["amx", "avx512", "avx512bw", "avx2", "scalar"]
+        family = ["neon", "scalar"] if widest == "neon" else family
         narrower = family[family.index(widest) + 1 :]
         metafunc.parametrize("narrower_isa", narrower, indirect=True)
 

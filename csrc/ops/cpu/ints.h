@@ -24,7 +24,9 @@
 #include "ops/cpu/simd.h"
 
 #if defined(QN_ISA_AVX512)
-#include "ops/cpu/simd/avx512_ints.h"
+#include "ops/cpu/simd/avx512vnni_dots.h"
+#elif defined(QN_ISA_AVX512BW)
+#include "ops/cpu/simd/avx512bw_dots.h"
 #elif defined(QN_ISA_AVX2)
 #include "ops/cpu/simd/avx2_ints.h"
 #elif defined(QN_ISA_NEON)

@@ -70,8 +70,8 @@ Isa detect_widest() {
     if (cpuid(0).eax < 7 || !has(cpuid(1).ecx, fma | xsave | f16c)) return Isa::scalar;
     const Cpuid extended = cpuid(7);
     if (!has(extended.ebx, avx2) || !has(saved_registers(), ymm)) return Isa::scalar;
-    const bool avx512 = has(extended.ebx, f | dq | bw | vl) && has(extended.ecx, vnni);
-    if (!avx512 || !has(saved_registers(), zmm)) return Isa::avx2;
+    if (!has(extended.ebx, f | dq | bw | vl) || !has(saved_registers(), zmm)) return Isa::avx2;
+    if (!has(extended.ecx, vnni)) return Isa::avx512bw;
 #ifdef QN_CPU_AMX
     constexpr uint32_t amx_bf16 = 1u << 22, amx_tile = 1u << 24;  // leaf 7, edx
     constexpr int request_permission = 0x1023, tile_data = 18;
@@ -104,7 +104,7 @@ Isa widest() {
 }  // namespace
 
 const char* isa_name(Isa isa) {
-    constexpr const char* names[] = {"scalar", "neon", "avx2", "avx512", "amx"};
+    constexpr const char* names[] = {"scalar", "neon", "avx2", "avx512bw", "avx512", "amx"};
     return names[int(isa)];
 }
 

@@ -10,8 +10,9 @@
 
 namespace qn::cpu {
 
-// amx adds a few kernels to those of avx512, and has no namespace of its own.
-enum class Isa { scalar, neon, avx2, avx512, amx };
+// avx512bw is avx512 without VNNI. amx adds a few kernels to those of avx512, and has no namespace
+// of its own.
+enum class Isa { scalar, neon, avx2, avx512bw, avx512, amx };
 
 const char* isa_name(Isa isa);
 
@@ -25,7 +26,7 @@ Isa chosen_isa();
 
 // X(isa, ...) for each instruction set of this build, narrowest first.
 #if defined(QN_CPU_X86)
-#define QN_EACH_ISA(X, a, b) X(scalar, a, b) X(avx2, a, b) X(avx512, a, b)
+#define QN_EACH_ISA(X, a, b) X(scalar, a, b) X(avx2, a, b) X(avx512bw, a, b) X(avx512, a, b)
 #elif defined(QN_CPU_ARM)
 #define QN_EACH_ISA(X, a, b) X(scalar, a, b) X(neon, a, b)
 #else

@@ -33,7 +33,8 @@
 #define QN_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
-#if defined(QN_ISA_AVX512)
+#if defined(QN_ISA_AVX512) || defined(QN_ISA_AVX512BW)
+#define QN_ISA_ANY_AVX512
 #include "ops/cpu/simd/avx512.h"
 #elif defined(QN_ISA_AVX2)
 #include "ops/cpu/simd/avx2.h"
@@ -67,7 +68,7 @@ QN_INLINE void store_first(float* to, Floats x, int64_t n) {
 // Pins a value to a register at this point. Otherwise GCC repeats a load in each of its uses, or
 // reorders a tile's integer sums until they spill.
 QN_INLINE Floats in_register(Floats x) {
-#if defined(__GNUC__) && (defined(QN_ISA_AVX2) || defined(QN_ISA_AVX512))
+#if defined(__GNUC__) && (defined(QN_ISA_AVX2) || defined(QN_ISA_ANY_AVX512))
     __asm__("" : "+v"(x.v));
 #endif
     return x;
@@ -93,7 +94,7 @@ QN_INLINE Floats silu(Floats x) { return x / (splat(1.0f) + exp(zero() - x)); }
 QN_INLINE void prefetch([[maybe_unused]] const void* address) {
 #if defined(__GNUC__) || defined(__clang__)
     __builtin_prefetch(address);
-#elif defined(QN_ISA_AVX2) || defined(QN_ISA_AVX512)
+#elif defined(QN_ISA_AVX2) || defined(QN_ISA_ANY_AVX512)
     _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0);
 #endif
 }
@@ -102,7 +103,7 @@ QN_INLINE void prefetch([[maybe_unused]] const void* address) {
 QN_INLINE void prefetch_far([[maybe_unused]] const void* address) {
 #if defined(__GNUC__) || defined(__clang__)
     __builtin_prefetch(address, 0, 2);
-#elif defined(QN_ISA_AVX2) || defined(QN_ISA_AVX512)
+#elif defined(QN_ISA_AVX2) || defined(QN_ISA_ANY_AVX512)
     _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
 #endif
 }

@@ -9,7 +9,7 @@
 
 namespace qn::cpu::QN_ISA {
 
-#if defined(QN_ISA_AVX512)
+#if defined(QN_ISA_ANY_AVX512)
 
 struct Words {
     static constexpr int kElements = 2;
@@ -20,7 +20,12 @@ struct Words {
         return {_mm512_castsi512_ps(both)};
     }
     static QN_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-        return in_register({_mm512_castsi512_ps(_mm512_dpwssd_epi32(bits(sum), bits(a), bits(b)))});
+#ifdef QN_ISA_AVX512
+        const __m512i total = _mm512_dpwssd_epi32(bits(sum), bits(a), bits(b));
+#else
+        const __m512i total = _mm512_add_epi32(bits(sum), _mm512_madd_epi16(bits(a), bits(b)));
+#endif
+        return in_register({_mm512_castsi512_ps(total)});
     }
     static QN_INLINE Floats value(Floats sum) { return {_mm512_cvtepi32_ps(bits(sum))}; }
     static QN_INLINE __m512i bits(Floats x) { return _mm512_castps_si512(x.v); }

@@ -1,9 +1,9 @@
-// AVX-512 F, BW, DQ, VL and VNNI. See simd.h.
+// AVX-512 F, BW, DQ and VL. See simd.h.
 #pragma once
 
 #include <immintrin.h>
 
-namespace qn::cpu::avx512 {
+namespace qn::cpu::QN_ISA {
 
 inline constexpr int kLanes = 16, kRegisters = 32;
 
@@ -80,4 +80,4 @@ QN_INLINE void transpose(Floats (&x)[kLanes]) {
     }
 }
 
-}  // namespace qn::cpu::avx512
+}  // namespace qn::cpu::QN_ISA

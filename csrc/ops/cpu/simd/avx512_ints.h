@@ -1,9 +1,7 @@
-// AVX-512 with VNNI. See ints.h.
+// AVX-512, all but the products. See ints.h.
 #pragma once
 
-namespace qn::cpu::avx512 {
-
-inline constexpr bool kSignedWeights = false, kShortSums = false;
+namespace qn::cpu::QN_ISA {
 
 struct Ints {
     __m512i v;
@@ -71,23 +69,10 @@ QN_INLINE void store_rounded(int8_t* to, const Floats (&x)[16 / kLanes]) {
 
 using Quad = const int8_t*;
 QN_INLINE Quad load_quad(const int8_t* from) { return from; }
-
-QN_INLINE Ints widen(Ints sums) { return sums; }
-QN_INLINE Ints dot(Ints sums, Ints w, Ints x) { return {_mm512_dpbusd_epi32(sums.v, w.v, x.v)}; }
-template <int kCount>
-QN_INLINE void dot_short(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
+QN_INLINE Ints broadcast(Quad x, int i) {
     uint32_t four;
     std::memcpy(&four, x + 4 * i, sizeof four);
-    for (int s = 0; s < kCount; ++s) sums[s] = dot(sums[s], w[s], splat_ints(four));
+    return splat_ints(four);
 }
 
-// Converting and then fusing takes two operations; a 32-bit multiplication and addition take three.
-using Total = Floats;
-QN_INLINE Total no_total() { return zero(); }
-QN_INLINE Floats to_floats(Total total) { return total; }
-QN_INLINE Ints to_multiplier(Ints scale) { return as_ints(to_floats(scale)); }
-QN_INLINE Total add_scaled(Total total, Ints sums, Ints multiplier) {
-    return fma(to_floats(sums), as_floats(multiplier), total);
-}
-
-}  // namespace qn::cpu::avx512
+}  // namespace qn::cpu::QN_ISA

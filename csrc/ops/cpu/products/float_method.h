@@ -107,7 +107,7 @@ struct FloatUnpacker {
             QN_UNROLL
             for (int l = 0; l < kLanes; ++l) {
                 const char* row = blocks.first + l * blocks.stride + size(column);
-                ahead.advance<size(kWidthUnit) / kCacheLine>();
+                ahead.advance_to<size(kWidthUnit) / kCacheLine, false>();
                 QN_UNROLL
                 for (int i = 0; i < kWidthUnit; i += kLanes) {
                     sums[l] = fma(Format::load(row + size(i)), load(x + i), sums[l]);

@@ -52,7 +52,7 @@ public:
             Prefetcher ahead = next.during(span);
             unpack_to(passing, blocks, width, *p.codebooks, [&](size_t eighth) {
                 for (size_t lane = eighth * kLanes / 8; lane < (eighth + 1) * kLanes / 8; ++lane) {
-                    ahead.advance<(size(kSpan) + kCacheLine - 1) / kCacheLine>();
+                    ahead.advance_to<(size(kSpan) + kCacheLine - 1) / kCacheLine, false>();
                 }
             });
             result = passing.add_to(result, width);

@@ -29,11 +29,18 @@ struct Prefetcher {
     uintptr_t at;
     size_t step;
 
+    // For a panel. With 16 lanes the next one would not fit the first-level cache beside this one.
     template <int kLines>
     QN_INLINE void advance() {
+        advance_to<kLines, (kLanes > 8)>();
+    }
+
+    template <int kLines, bool kFar>
+    QN_INLINE void advance_to() {
         QN_UNROLL
         for (int i = 0; i < kLines; ++i) {
-            prefetch(reinterpret_cast<const void*>(at + i * kCacheLine));
+            const auto* line = reinterpret_cast<const void*>(at + i * kCacheLine);
+            kFar ? prefetch_far(line) : prefetch(line);
         }
         at += step;
     }
@@ -45,7 +52,7 @@ constexpr int strip_lines(size_t span_bytes) {
 }
 
 // Lines that a tile asks for after each 32 columns.
-inline constexpr int kTileLines = kLanes / 4;
+inline constexpr int kTileLines = kLanes == 8 ? 2 : 1;
 
 using Sums = Floats[kStrips];  // of one token
 

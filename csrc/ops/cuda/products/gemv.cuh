@@ -50,7 +50,7 @@ public:
         if constexpr (kHasCopyEngine) {
             if (layout.bulk && int(threadIdx.x) < layout.n_teams * layout.n_buffers) {
                 buffers()[threadIdx.x].filled.init(1 << layout.log_copies);
-                buffers()[threadIdx.x].drained.init(layout.team_warps);
+                buffers()[threadIdx.x].drained.init(layout.team_warps * kWarp);
                 publish_to_copy_engine();
             }
         }
@@ -286,8 +286,7 @@ private:
                     if (adds) add(sum, before), term += Tile::kRows * layout_.terms;
                     if constexpr (kHasCopyEngine) {
                         if (layout_.streams()) {
-                            __syncwarp();
-                            if (lane_index() == 0) buffers()[turn].drained.arrive();
+                            buffers()[turn].drained.arrive();
                             if (turn - team == (layout_.n_buffers - 1) * layout_.n_teams) {
                                 turn = team, offset = 0, ++phase;
                                 continue;

@@ -47,9 +47,7 @@ void yield_registers() {}
 
 class Barrier {
 public:
-    void init(int n_arrivals) {
-        bytes_ = 0, n_arrivals_ = n_missing_ = uint8_t(n_arrivals), phase_ = 0;
-    }
+    void init(int n_arrivals) { bytes_ = 0, n_arrivals_ = n_missing_ = n_arrivals, phase_ = 0; }
     void arrive() { arrive_expecting(0); }
     void arrive_expecting(int bytes) { --n_missing_, land(-bytes); }
     void wait(unsigned phase) {
@@ -62,7 +60,7 @@ public:
 
 private:
     int bytes_;
-    uint8_t n_arrivals_, n_missing_, phase_;
+    unsigned n_arrivals_ : 11, n_missing_ : 11, phase_ : 1;
 };
 
 inline constexpr bool kHasCopyEngine = true;

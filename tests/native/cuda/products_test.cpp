@@ -242,6 +242,9 @@ const Check mixture_batches("experts of a batch", [] {
     const MlpShape routed{512, kQ4, kQ4, kQ6};
     check_mixture(4, {2304, 9, 4, {320, kQ4, kQ4, kQ8}, {448, kQ8, kQ8, kQ8}});
     check_mixture(12, {1024, 72, 3, routed, {512, GGML_TYPE_BF16, GGML_TYPE_BF16, kQ4}});
+    // Tiles so small that shared memory would hold more of them than the block has threads.
+    const MlpShape tiny{64, GGML_TYPE_F16, GGML_TYPE_F16, GGML_TYPE_F16};
+    check_mixture(4, {1024, 9, 1, tiny, tiny});
 });
 
 const Check mixture_lengths("experts of long prompts", [] {

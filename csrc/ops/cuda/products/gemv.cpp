@@ -74,7 +74,8 @@ void Layout::finish(int n_sums, int n_terms, const Codebooks* codebooks, int wei
 void Layout::finish_streaming(int n_sums, int n_terms, const Codebooks* codebooks, int buffer_bytes,
                               int room) {
     finish(n_sums, n_terms, codebooks, 0);
-    n_buffers = std::min(std::max((room - bytes) / buffer_bytes, 2), team_tiles);
+    constexpr int kMaxBuffers = 16;  // each needs a thread to set up its barriers
+    n_buffers = std::min(std::clamp((room - bytes) / buffer_bytes, 2, kMaxBuffers), team_tiles);
     bytes += n_buffers * buffer_bytes;
 }
 

@@ -50,7 +50,7 @@ public:
         if constexpr (kHasCopyEngine) {
             if (layout.bulk && int(threadIdx.x) < layout.n_teams * layout.n_buffers) {
                 buffers()[threadIdx.x].filled.init(1 << layout.log_copies);
-                buffers()[threadIdx.x].drained.init(layout.team_warps * kWarp);
+                buffers()[threadIdx.x].drained.init(layout.n_warps() * kWarp);
                 publish_to_copy_engine();
             }
         }
@@ -127,6 +127,8 @@ private:
 
     __device__ __forceinline__ uint8_t* weights() const { return shared(layout_.weights); }
 
+    // The teams drain their buffers in step, so only the first team's `drained` is used. Every lane
+    // arrives at it: racecheck does not follow a warp that one lane speaks for.
     struct Buffer {
         Barrier filled, drained;
     };
@@ -186,11 +188,11 @@ private:
             from += expert_of(team) * expert_bytes;
             if constexpr (kHasCopyEngine) {
                 if (layout_.bulk) {
-                    Buffer& buffer = buffers()[place * layout_.n_teams + team];
-                    if (exists && lap > 0) buffer.drained.wait(lap - 1);
+                    Buffer* const round = buffers() + place * layout_.n_teams;
+                    if (exists && lap > 0) round->drained.wait(lap - 1);
                     __syncwarp();
-                    if (exists) buffer.filled.arrive_expecting(span);
-                    if (span > 0) copy_bytes(weights() + to, from - skew, span, buffer.filled);
+                    if (exists) round[team].filled.arrive_expecting(span);
+                    if (span > 0) copy_bytes(weights() + to, from - skew, span, round[team].filled);
                     __syncwarp();
                     continue;
                 }
@@ -286,7 +288,7 @@ private:
                     if (adds) add(sum, before), term += Tile::kRows * layout_.terms;
                     if constexpr (kHasCopyEngine) {
                         if (layout_.streams()) {
-                            buffers()[turn].drained.arrive();
+                            buffers()[turn - team].drained.arrive();
                             if (turn - team == (layout_.n_buffers - 1) * layout_.n_teams) {
                                 turn = team, offset = 0, ++phase;
                                 continue;
@@ -304,47 +306,6 @@ private:
 
     const Layout& layout_;
     const int warp_;
-};
-
-// Adds up the terms once the helper has served. It holds what that takes in registers: a parameter
-// that misses the constant cache then would wait behind all the weights in flight.
-class Finisher {
-public:
-    __device__ __forceinline__ Finisher(const Block& block, int n_rows, const ProductInput& in,
-                                        int n_in)
-        : n_rows(uniform(n_rows)),
-          squares_(uniform(block.layout().sums)),
-          pitch_(uniform(block.layout().terms * int(sizeof(float)))),
-          mean_(uniform(in.norm ? fast_reciprocal(float(n_in)) : 0.f)),
-          eps_(uniform(in.eps)) {}
-
-    // Two sums, each in a fixed order, times the norm's factor if the input has one.
-    __device__ __forceinline__ float2 totals(int a, int b) const {
-        float3 total = {};
-        int i = 0;
-#pragma unroll 1
-        do {
-            const auto eight = [&](int sum) {
-                const uint8_t* p = dynamic_shared<uint8_t>() + (squares_ + (sum + 1) * pitch_ + i);
-                const float4 u = at<float4>(p), v = at<float4>(p + 16);
-                return ((u.x + u.y) + (u.z + u.w)) + ((v.x + v.y) + (v.z + v.w));
-            };
-            total.x += eight(a), total.y += eight(b), total.z += eight(-1);
-        } while ((i += 32) < pitch_ - 16);
-        const float factor = mean_ > 0 ? rsqrtf(total.z * mean_ + eps_) : 1;
-        return make_float2(factor * total.x, factor * total.y);
-    }
-
-    // A float beside each sum's terms, which no total includes.
-    __device__ __forceinline__ float& spare(int sum) const {
-        return at<float>(dynamic_shared<uint8_t>() + (squares_ + (sum + 2) * pitch_ - 4));
-    }
-
-    const int n_rows;
-
-private:
-    const int squares_, pitch_;  // in bytes
-    const float mean_, eps_;
 };
 
 }  // namespace qn::cuda::gemv

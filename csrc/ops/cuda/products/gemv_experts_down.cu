@@ -1,7 +1,7 @@
 // The experts' second phase for a few tokens. A block takes the same rows from every slot of one
 // token, and all add to the same sums.
 #include "ops/cuda/products/choice.cuh"
-#include "ops/cuda/products/gemv.cuh"
+#include "ops/cuda/products/gemv_finish.cuh"
 
 namespace qn::cuda::gemv {
 namespace {

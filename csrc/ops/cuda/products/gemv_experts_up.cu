@@ -1,6 +1,6 @@
 // The experts' first phase for a few tokens. A block takes some rows of gate and up of one slot.
 #include "ops/cuda/products/choice.cuh"
-#include "ops/cuda/products/gemv.cuh"
+#include "ops/cuda/products/gemv_finish.cuh"
 
 namespace qn::cuda::gemv {
 namespace {

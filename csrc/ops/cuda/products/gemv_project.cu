@@ -1,5 +1,5 @@
 // Projections of a few tokens.
-#include "ops/cuda/products/gemv.cuh"
+#include "ops/cuda/products/gemv_finish.cuh"
 
 namespace qn::cuda::gemv {
 namespace {

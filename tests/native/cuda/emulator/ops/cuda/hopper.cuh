@@ -55,6 +55,7 @@ public:
     }
 
     void land(int bytes) {
+        if (n_arrivals_ > 1024) emulator::fail("barrier was never initialised");  // still poisoned
         if ((bytes_ -= bytes) == 0 && n_missing_ == 0) ++phase_, n_missing_ = n_arrivals_;
     }
 

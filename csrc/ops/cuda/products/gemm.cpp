@@ -34,15 +34,14 @@ Job experts_job(decltype(Job::role) role, const Mixture& m, const Dispatch& d) {
 
 }  // namespace
 
-Partition::Partition(const Projection& p, void* workspace) : first_block{} {
+Partition::Partition(const Projection& p, void* workspace) {
     const int n_tokens = p.input.n_tokens, n_chunks = p.matrices[0].n_chunks();
-    for (int i = 0; i < Projection::kMaxMatrices; ++i) {
-        first_block[i + 1] = first_block[i] + ceil_div(p.matrices[i].n_out, kBlockRows);
-    }
+    for (int i = 0; i < p.n_matrices; ++i)
+        row_blocks.add(i, ceil_div(p.matrices[i].n_out, kBlockRows));
     // It also stages floats, which makes it the faster for a router at any length.
     is_long = is_hopper() && (n_tokens > kNarrowTile || !p.matrices[0].quantized);
     tile_tokens = n_tokens <= kNarrowTile && !is_long ? kNarrowTile : wide_tile();
-    const int n_blocks = first_block[Projection::kMaxMatrices] * ceil_div(n_tokens, tile_tokens);
+    const int n_blocks = row_blocks.size() * ceil_div(n_tokens, tile_tokens);
 
     const int room = current_gpu().n_sms * (is_long ? 1 : resident_blocks(tile_tokens)) / n_blocks;
     part_chunks = ceil_div(n_chunks, std::clamp(room, 1, kMaxParts));
@@ -64,7 +63,7 @@ void project(const Projection& p, const Partition& s, void* stream) {
     job.books = p.input.books, job.projection = p, job.partition = s;
     std::copy_n(p.matrices, p.n_matrices, job.matrices);
     const int n_tiles = ceil_div(p.input.n_tokens, s.tile_tokens);
-    const dim3 blocks(s.first_block[Projection::kMaxMatrices], n_tiles, s.n_parts);
+    const dim3 blocks(s.row_blocks.size(), n_tiles, s.n_parts);
     s.is_long ? launch_long_hopper(p, s, stream) : run(job, blocks, stream);
     if (s.n_parts > 1) add_parts(p, s, stream);
 }

@@ -28,7 +28,7 @@ struct Partition {
 
     bool is_long;  // for launch_long_hopper()
     int tile_tokens;
-    int first_block[Projection::kMaxMatrices + 1];
+    MatrixBlocks row_blocks;
     int part_chunks, n_parts;
     int width, part_stride;  // of a row of y, and of a part
     uint16_t* inputs;

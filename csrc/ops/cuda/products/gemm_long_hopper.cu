@@ -19,13 +19,12 @@ struct Pass {
     int first_token, matrix, first_row, part, first_chunk, end_chunk;
 
     __device__ Pass(const Projection& p, const Partition& s, int tile, int end) {
-        const int per_rows = ceil_div(p.input.n_tokens, kTile),
-                  n_row_blocks = s.first_block[Projection::kMaxMatrices];
+        const int per_rows = ceil_div(p.input.n_tokens, kTile), n_row_blocks = s.row_blocks.size();
         const int row_block = tile / per_rows % n_row_blocks;
         n_tiles = min(min(2, end - tile), per_rows - tile % per_rows);
         first_token = tile % per_rows * kTile;
-        matrix = dense::matrix_of_block(s, row_block);
-        first_row = (row_block - s.first_block[matrix]) * kBlockRows;
+        matrix = s.row_blocks.matrix_of(row_block);
+        first_row = (row_block - s.row_blocks.first(matrix)) * kBlockRows;
         part = tile / per_rows / n_row_blocks;
         first_chunk = part * s.part_chunks;
         end_chunk = min(first_chunk + s.part_chunks, p.matrices[0].n_chunks());
@@ -218,8 +217,7 @@ __global__ void __launch_bounds__(kThreads + kWarpgroup, 1)
 }  // namespace
 
 void launch_long_hopper(const Projection& p, const Partition& s, void* stream) {
-    const int n_tiles =
-        ceil_div(p.input.n_tokens, kTile) * s.first_block[Projection::kMaxMatrices] * s.n_parts;
+    const int n_tiles = ceil_div(p.input.n_tokens, kTile) * s.row_blocks.size() * s.n_parts;
     const int block_tiles = ceil_div(n_tiles, current_gpu().n_sms);
     const TileMap inputs = map_tiles(s.inputs, p.input.n_tokens,
                                      p.matrices[0].n_chunks() * kChunk * sizeof(*s.inputs), kTile);

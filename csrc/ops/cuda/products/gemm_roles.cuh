@@ -27,13 +27,6 @@ using Sums = float[kTokens / 8][4];
 // Blocks are numbered by rows, tile of tokens and part. The note is the token's scale.
 namespace dense {
 
-__device__ __forceinline__ int matrix_of_block(const Partition& s, int block) {
-    int which = 0;
-#pragma unroll
-    for (int i = 1; i < Projection::kMaxMatrices; ++i) which += block >= s.first_block[i];
-    return which;
-}
-
 // Of a block's results.
 struct Place {
     int matrix, first_row, first_token, part;
@@ -44,8 +37,9 @@ struct Place {
 };
 
 __device__ __forceinline__ Place own_place(const Job& job) {
-    const int matrix = matrix_of_block(job.partition, int(blockIdx.x));
-    return {matrix, (int(blockIdx.x) - job.partition.first_block[matrix]) * kBlockRows,
+    const MatrixBlocks& blocks = job.partition.row_blocks;
+    const int matrix = blocks.matrix_of(int(blockIdx.x));
+    return {matrix, (int(blockIdx.x) - blocks.first(matrix)) * kBlockRows,
             int(blockIdx.y) * job.tile_tokens, int(blockIdx.z)};
 }
 

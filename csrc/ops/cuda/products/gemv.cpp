@@ -79,7 +79,7 @@ void Layout::finish_streaming(int n_sums, int n_terms, const Codebooks* codebook
     bytes += n_buffers * buffer_bytes;
 }
 
-ProjectPlan::ProjectPlan(const Projection& p) : first_block{}, block_rows{}, stagings{} {
+ProjectPlan::ProjectPlan(const Projection& p) : block_rows{}, stagings{} {
     const Matrix* m = p.matrices;
     const int n_chunks = m[0].n_chunks();
     const int n_rows = m[0].n_out + m[1].n_out + m[2].n_out + m[3].n_out;
@@ -88,15 +88,14 @@ ProjectPlan::ProjectPlan(const Projection& p) : first_block{}, block_rows{}, sta
     const int room = std::max(budget(26), 40 << 10);
     for (int n_warps = even_warps(n_chunks, wanted > kTileRows ? 10 : 16);;) {
         layout = Layout(1, n_warps, 1, {m[0]});
-        int weight_bytes = n_blocks = 0;
-        for (int i = 0; i < Projection::kMaxMatrices; ++i) {
-            first_block[i] = n_blocks;
-            if (i >= p.n_matrices) continue;
+        blocks = {};
+        int weight_bytes = 0;
+        for (int i = 0; i < p.n_matrices; ++i) {
             const int tile = tile_rows(m[i]), fit = room / layout.stage(m[i], tile).tile_bytes();
             block_rows[i] = tile * std::clamp(fit, 1, ceil_div(wanted, tile));
             stagings[i] = layout.stage(m[i], block_rows[i]);
             weight_bytes = std::max(weight_bytes, strip_bytes(m[i], stagings[i], block_rows[i]));
-            n_blocks += ceil_div(m[i].n_out, block_rows[i]);
+            blocks.add(i, ceil_div(m[i].n_out, block_rows[i]));
         }
         const int most_rows =
             round_up(*std::max_element(block_rows, block_rows + p.n_matrices), kTileRows);

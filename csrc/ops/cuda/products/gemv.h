@@ -58,7 +58,7 @@ struct ProjectPlan {
     explicit ProjectPlan(const Projection& p);
 
     Layout layout;
-    int first_block[Projection::kMaxMatrices], n_blocks;
+    MatrixBlocks blocks;
     int block_rows[Projection::kMaxMatrices];
     Staging stagings[Projection::kMaxMatrices];
 };

@@ -9,11 +9,9 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     project_kernel(const __grid_constant__ Projection p, const __grid_constant__ ProjectPlan plan) {
     start_next_grid();
     const int token = int(blockIdx.x), index = int(blockIdx.y + blockIdx.z * gridDim.y);
-    if (index >= plan.n_blocks) return;
-    int which = 0;
-#pragma unroll
-    for (int i = 1; i < Projection::kMaxMatrices; ++i) which += index >= plan.first_block[i];
-    const int first_row = (index - plan.first_block[which]) * plan.block_rows[which];
+    if (index >= plan.blocks.size()) return;
+    const int which = plan.blocks.matrix_of(index);
+    const int first_row = (index - plan.blocks.first(which)) * plan.block_rows[which];
     const Strip strip{p.matrices[which], plan.stagings[which], 0, first_row,
                       plan.block_rows[which]};
     const ProductInput& in = p.input;
@@ -43,8 +41,8 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
 
 void project(const Projection& p, void* stream) {
     const ProjectPlan plan(p);
-    const int depth = ceil_div(plan.n_blocks, kMaxGridHeight);
-    const dim3 blocks(p.input.n_tokens, ceil_div(plan.n_blocks, depth), depth);
+    const int depth = ceil_div(plan.blocks.size(), kMaxGridHeight);
+    const dim3 blocks(p.input.n_tokens, ceil_div(plan.blocks.size(), depth), depth);
     launch(project_kernel, plan.layout.grid(blocks), stream, p, plan);
 }
 

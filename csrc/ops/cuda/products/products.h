@@ -59,6 +59,26 @@ struct Projection {
     TokenRows residual, y;
 };
 
+// Numbers a grid's blocks through a projection's matrices, one after the other.
+class MatrixBlocks {
+public:
+    void add(int matrix, int n_blocks) {
+        for (int i = matrix + 1; i <= Projection::kMaxMatrices; ++i) first_[i] += n_blocks;
+    }
+
+    constexpr int size() const { return first_[Projection::kMaxMatrices]; }
+    constexpr int first(int matrix) const { return first_[matrix]; }
+
+    constexpr int matrix_of(int block) const {
+        int matrix = 0;
+        for (int i = 1; i < Projection::kMaxMatrices; ++i) matrix += block >= first_[i];
+        return matrix;
+    }
+
+private:
+    int first_[Projection::kMaxMatrices + 1] = {};
+};
+
 size_t projection_workspace(const Projection& p);
 void launch_projection(const Projection& p, void* workspace, void* stream);
 

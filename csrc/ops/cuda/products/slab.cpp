@@ -5,7 +5,7 @@
 
 namespace qn::cuda::slab {
 
-Plan::Plan(const Projection& p, void* workspace) : shares{}, n_blocks(0) {
+Plan::Plan(const Projection& p, void* workspace) : shares{} {
     const Gpu& gpu = current_gpu();
     const int n_tokens = p.input.n_tokens, n_chunks = p.matrices[0].n_chunks();
     int n_tiles = 0, widest = 0;
@@ -21,16 +21,14 @@ Plan::Plan(const Projection& p, void* workspace) : shares{}, n_blocks(0) {
     // of them short.
     const int room = int(gpu.shared_bytes) / 2 - 1024 - weights;
     const int n_places = std::max(2 * gpu.n_sms - p.n_matrices, 1);
-    for (int i = 0; i < Projection::kMaxMatrices; ++i) {
+    for (int i = 0; i < p.n_matrices; ++i) {
         Share& share = shares[i];
-        share.first_block = n_blocks;
-        if (i >= p.n_matrices) continue;
         const int buffer_bytes = n_warps * kRows * p.matrices[i].pitch;
         share.block_tiles = ceil_div(n_tiles, n_places);
         const int n_units = share.block_tiles * ceil_div(n_chunks, n_warps);
         share.n_buffers = std::clamp(room / buffer_bytes, 1, std::min(n_units, kMaxBuffers));
         shared_bytes = std::max(shared_bytes, weights + share.n_buffers * buffer_bytes);
-        n_blocks += ceil_div(p.matrices[i].n_out, share.block_tiles * kRows);
+        blocks.add(i, ceil_div(p.matrices[i].n_out, share.block_tiles * kRows));
     }
     shared_bytes += 16;  // the decoders read a word past a row
 

@@ -16,12 +16,12 @@ struct Plan {
     Plan(const Projection& p, void* workspace);
 
     struct Share {
-        int first_block, block_tiles;
+        int block_tiles;
         int n_buffers;  // of a warp, each for one chunk of a tile
     };
 
     Share shares[Projection::kMaxMatrices];
-    int n_blocks;
+    MatrixBlocks blocks;
     int n_warps;                // that multiply
     int weights, shared_bytes;  // offsets; the warps' sums and the codebooks come first
     uint16_t* inputs;

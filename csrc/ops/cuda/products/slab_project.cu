@@ -134,13 +134,10 @@ __device__ __forceinline__ float add_up(const Sums& sums) {
 __global__ void __launch_bounds__(kWarps* kWarp, 2)
     project_kernel(const __grid_constant__ Projection p, const __grid_constant__ Plan plan) {
     start_next_grid();
-    int which = 0;
-#pragma unroll
-    for (int i = 1; i < Projection::kMaxMatrices; ++i)
-        which += int(blockIdx.x) >= plan.shares[i].first_block;
+    const int which = plan.blocks.matrix_of(int(blockIdx.x));
     const Matrix& m = p.matrices[which];
     const Plan::Share& share = plan.shares[which];
-    const int first_row = (int(blockIdx.x) - share.first_block) * share.block_tiles * kRows;
+    const int first_row = (int(blockIdx.x) - plan.blocks.first(which)) * share.block_tiles * kRows;
     const int end_row = min(first_row + share.block_tiles * kRows, m.n_out);
     const int stride = m.n_chunks() * kChunk;
     uint8_t* const books = dynamic_shared<uint8_t>() + sizeof(WarpSums);
@@ -180,8 +177,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
 void project(const Projection& p, const Plan& plan, void* stream) {
     convert<kGlobalRun>({p.input, p.matrices[0].n_in, plan.inputs, plan.scales, nullptr, 0},
                         stream);
-    launch(project_kernel, {unsigned(plan.n_blocks), kWarps * kWarp, size_t(plan.shared_bytes)},
-           stream, p, plan);
+    launch(project_kernel,
+           {unsigned(plan.blocks.size()), kWarps * kWarp, size_t(plan.shared_bytes)}, stream, p,
+           plan);
 }
 
 }  // namespace qn::cuda::slab

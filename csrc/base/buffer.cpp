@@ -98,6 +98,13 @@ Buffer Buffer::zeroed(const Device& device, size_t bytes, const std::string& pur
     return buffer;
 }
 
+void Buffer::reserve(const Device& device, ggml_backend_buffer_type_t type, size_t bytes,
+                     const std::string& purpose) {
+    if (size() >= bytes) return;
+    *this = {};
+    *this = Buffer(device, type, bytes, purpose);
+}
+
 size_t Buffer::size_for(ggml_backend_buffer_type_t type, const std::vector<Tensor>& tensors) {
     size_t bytes = 0;
     for (Tensor tensor : tensors) bytes += padded_size(type, tensor);

@@ -42,6 +42,10 @@ public:
     // On the CPU its pages take up no memory until they are written.
     static Buffer zeroed(const Device& device, size_t bytes, const std::string& purpose);
 
+    // Keeps the buffer if it has `bytes`, and otherwise replaces it, freeing the old one first.
+    void reserve(const Device& device, ggml_backend_buffer_type_t type, size_t bytes,
+                 const std::string& purpose);
+
     // What a buffer needs to hold these tensors, one after the other.
     static size_t size_for(ggml_backend_buffer_type_t type, const std::vector<Tensor>& tensors);
 

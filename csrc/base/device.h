@@ -38,9 +38,10 @@ struct Device {
     uint64_t free_bytes() const;
 
     // Whether several threads may copy to and from its buffers at once.
-    bool copies_in_parallel() const {
-        return is_cpu() || kind == DeviceKind::cuda || kind == DeviceKind::hip;
-    }
+    bool copies_in_parallel() const { return is_cpu() || is_cuda_or_hip(kind); }
+
+    // Vulkan writes mapped device memory on the calling thread, and otherwise takes a lock.
+    bool writes_in_parallel() const { return copies_in_parallel() || kind == DeviceKind::vulkan; }
 };
 
 // This machine's devices, the CPU first.

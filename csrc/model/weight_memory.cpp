@@ -48,10 +48,7 @@ size_t size_of(const Piece& piece) { return piece.n_rows * piece.recipe->tensor-
 void fill(const Device& device, const std::vector<const Recipe*>& recipes, int n_threads,
           const std::function<void(uint64_t)>& advance) {
     const std::vector<Piece> pieces = cut(recipes);
-    // Vulkan writes mapped device memory on the calling thread, and otherwise takes a lock, under
-    // which a transfer is far quicker than reading its piece was.
-    const bool in_parallel = device.copies_in_parallel() || device.kind == DeviceKind::vulkan;
-    const int n_workers = in_parallel ? std::min(n_threads, 12) : 1;
+    const int n_workers = device.writes_in_parallel() ? std::min(n_threads, 12) : 1;
     size_t largest = 0;
     for (const Piece& piece : pieces) largest = std::max(largest, size_of(piece));
     const Buffer staging(cpu_device(), staging_type(device), n_workers * largest, "loading");

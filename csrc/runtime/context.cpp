@@ -133,11 +133,8 @@ const float* Context::logits_row(int index) {
     check_row(index);
     if (ggml_backend_buffer_is_host(logits_->buffer)) return row(logits_, index);
     const size_t count = size_t(ggml_nelements(logits_));
-    if (host_logits_.size() < count * sizeof(float)) {
-        host_logits_ = {};
-        host_logits_ = Buffer(cpu_device(), staging_type(model_.device_of(model_.weights().output)),
-                              count * sizeof(float), "a step's logits");
-    }
+    host_logits_.reserve(cpu_device(), staging_type(model_.device_of(model_.weights().output)),
+                         count * sizeof(float), "a step's logits");
     auto* const rows = reinterpret_cast<float*>(host_logits_.base());
     if (!has_host_logits_) read_rows(logits_, rows, count);
     has_host_logits_ = true;
@@ -214,7 +211,7 @@ void Context::write_state(int slot, int length, const void* data, size_t size) {
     lengths_[slot] = length;
 }
 
-void Context::read_kv(int slot, int first, int count, void* data, size_t size) const {
+void Context::read_kv(int slot, int first, int count, void* data, size_t size) {
     memory_.read(kv_spans(slot, first, count, size), static_cast<char*>(data));
 }
 

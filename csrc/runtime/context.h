@@ -31,7 +31,7 @@ public:
     void read_state(int slot, void* data, size_t size);
     void write_state(int slot, int length, const void* data, size_t size);
     size_t kv_bytes_per_token() const { return Memory::size_of(memory_.kv_spans(0, 0, 1)); }
-    void read_kv(int slot, int first, int count, void* data, size_t size) const;
+    void read_kv(int slot, int first, int count, void* data, size_t size);
     void write_kv(int slot, int first, int count, const void* data, size_t size);
 
     void inspect(qn_inspect_mode mode) { mode_ = mode; }

@@ -113,11 +113,8 @@ void Engine::allocate_leaves(Builder& builder) {
         const size_t front = round_up(needs.workspace_bytes, unit) + unit;
         const size_t bytes = front + Buffer::size_for(type, needs.leaves);
         Buffer& buffer = leaves_[device];
-        if (buffer.size() < bytes) {
-            buffer = {};
-            buffer = Buffer(*device, type, bytes,
-                            join("a micro-batch of ", builder.batch().size(), " tokens"));
-        }
+        buffer.reserve(*device, type, bytes,
+                       join("a micro-batch of ", builder.batch().size(), " tokens"));
         ggml_backend_buffer_reset(buffer.get());
         buffer.place(needs.leaves, front);
         workspaces[device] =

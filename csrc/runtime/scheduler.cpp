@@ -106,10 +106,7 @@ void Scheduler::assign(const Builder& builder) {
 void Scheduler::place_apart(const Device& device, const std::vector<Tensor>& results) {
     const size_t bytes = Buffer::size_for(device.buffer_type(), results);
     Buffer& buffer = apart_[&device];
-    if (buffer.size() < bytes) {
-        buffer = {};
-        buffer = Buffer(device, device.buffer_type(), bytes, "a token's results");
-    }
+    buffer.reserve(device, device.buffer_type(), bytes, "a token's results");
     buffer.place(results);
 }
 
@@ -122,11 +119,8 @@ void Scheduler::load(Builder& builder, bool profile) {
     });
     size_t staged_bytes = 0;
     for (const Builder::Input& input : builder.inputs()) staged_bytes += staged_size(input);
-    if (staging_.size() < staged_bytes) {
-        staging_ = {};
-        staging_ = Buffer(cpu_device(), staging_type(*backends_.front().device), staged_bytes,
-                          "a step's inputs");
-    }
+    staging_.reserve(cpu_device(), staging_type(*backends_.front().device), staged_bytes,
+                     "a step's inputs");
     builder_ = &builder;
     has_run_ = false;
     measured_.assign(builder.phases().size(), {});

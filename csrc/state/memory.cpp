@@ -1,11 +1,16 @@
 #include "state/memory.h"
 
+#include <cstring>
+
 #include "base/parallel.h"
 
 namespace qn {
 namespace {
 
 constexpr int kDeltaSlotDim = 3, kSlotDim = 2;
+
+constexpr size_t kPieceBytes = 2 << 20, kBytesPerCopier = 8 << 20;
+constexpr int kMaxCopiers = 8;
 
 // Slots [first, first + count) of a tensor whose dimension `dim` is the slot.
 Tensor view_slots(ggml_context* ctx, Tensor all, int dim, int first, int count) {
@@ -26,7 +31,8 @@ Tensor view_span(ggml_context* ctx, const Memory::Span& span) {
 }  // namespace
 
 Memory::Memory(const Model& model, const qn_context_options& options)
-    : n_copiers_(options.n_threads), ctx_(make_context(2 * model.config().n_layer())) {
+    : n_copiers_(std::min(options.n_threads, kMaxCopiers)),
+      ctx_(make_context(2 * model.config().n_layer())) {
     const Config& config = model.config();
     const DeltaHeads& heads = config.delta;
     const int kv_width = config.attention.dim * config.attention.n_kv;
@@ -55,6 +61,7 @@ Memory::Memory(const Model& model, const qn_context_options& options)
     // A buffer for each layer stays within every back end's limit on their size.
     for (const Device* device : model.devices()) {
         if (!device->copies_in_parallel()) n_copiers_ = 1;
+        if (!device->is_cpu()) gpu_ = device;
         std::vector<std::pair<LayerMemory*, size_t>> wanted;
         size_t total = 0;
         for (LayerMemory& layer : layers_) {
@@ -133,26 +140,39 @@ size_t Memory::size_of(const std::vector<Span>& spans) {
     return size;
 }
 
-// A checkpoint's fresh pages fault, and a GPU's driver passes them through a buffer of its own. One
-// thread spends longer on that than a GPU does on a hundred tokens.
+// One thread would spend longer on a checkpoint than a GPU does on a hundred tokens: fresh pages
+// fault, and a GPU reaches only page-locked memory. So each copier has a little of that, as the
+// driver would pass them all through a buffer of its own.
 template <class Copy>
-void Memory::copy_each(const std::vector<Span>& spans, const Copy& copy) const {
-    constexpr size_t kBytesPerCopier = 8 << 20;
+void Memory::copy_pieces(const std::vector<Span>& spans, const Copy& copy) {
+    std::vector<Span> pieces;
     std::vector<size_t> offsets{0};
-    for (const Span& span : spans) offsets.push_back(offsets.back() + span.size);
+    for (const auto& [tensor, offset, size] : spans) {
+        for (size_t done = 0; done < size; done += kPieceBytes) {
+            pieces.push_back({tensor, offset + done, std::min(kPieceBytes, size - done)});
+            offsets.push_back(offsets.back() + pieces.back().size);
+        }
+    }
     const int n_copiers = int(std::min<size_t>(n_copiers_, offsets.back() / kBytesPerCopier));
-    parallel_for(spans.size(), n_copiers, [&](size_t i, int) { copy(spans[i], offsets[i]); });
+    const bool is_staged = gpu_ && n_copiers > 1;
+    if (is_staged)
+        staging_.reserve(cpu_device(), staging_type(*gpu_), n_copiers * kPieceBytes, "a state");
+    parallel_for(pieces.size(), n_copiers, [&](size_t i, int copier) {
+        copy(pieces[i], offsets[i], is_staged ? staging_.base() + copier * kPieceBytes : nullptr);
+    });
 }
 
-void Memory::read(const std::vector<Span>& spans, char* data) const {
-    copy_each(spans, [&](const Span& span, size_t at) {
-        ggml_backend_tensor_get(span.tensor, data + at, span.offset, span.size);
+void Memory::read(const std::vector<Span>& spans, char* data) {
+    copy_pieces(spans, [&](const Span& piece, size_t at, char* room) {
+        ggml_backend_tensor_get(piece.tensor, room ? room : data + at, piece.offset, piece.size);
+        if (room) std::memcpy(data + at, room, piece.size);
     });
 }
 
 void Memory::write(const std::vector<Span>& spans, const char* data) {
-    copy_each(spans, [&](const Span& span, size_t at) {
-        ggml_backend_tensor_set(span.tensor, data + at, span.offset, span.size);
+    copy_pieces(spans, [&](const Span& piece, size_t at, char* room) {
+        if (room) std::memcpy(room, data + at, piece.size);
+        ggml_backend_tensor_set(piece.tensor, room ? room : data + at, piece.offset, piece.size);
     });
 }
 

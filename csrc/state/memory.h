@@ -29,7 +29,7 @@ public:
     std::vector<Span> kv_spans(int slot, int first, int count) const;
 
     static size_t size_of(const std::vector<Span>& spans);
-    void read(const std::vector<Span>& spans, char* data) const;
+    void read(const std::vector<Span>& spans, char* data);
     void write(const std::vector<Span>& spans, const char* data);
 
     size_t bytes_on(const Device& device) const;
@@ -43,11 +43,13 @@ private:
         Buffer buffer;
     };
 
-    // Calls copy(span, its offset among the spans) for each.
+    // Calls copy(piece, its offset among the spans, room to pass it through or null) for each.
     template <class Copy>
-    void copy_each(const std::vector<Span>& spans, const Copy& copy) const;
+    void copy_pieces(const std::vector<Span>& spans, const Copy& copy);
 
     int n_copiers_;
+    const Device* gpu_ = nullptr;  // any of those that hold a layer
+    Buffer staging_;               // a piece for each copier
     ggml_context_ptr ctx_;
     std::vector<LayerMemory> layers_;
 };

@@ -109,16 +109,11 @@ private:
 
         size_t input_bytes = 0;
         for (const Builder::Input& input : builder_->inputs()) input_bytes += staged_size(input);
-        if (inputs_.size() < input_bytes) {
-            inputs_ = {};
-            inputs_ = Buffer(cpu_device(), pinned_type(), input_bytes, "a step's inputs");
-        }
+        inputs_.reserve(cpu_device(), pinned_type(), input_bytes, "a step's inputs");
         const size_t stamp_bytes =
             profile_ ? (builder_->phases().size() + 1) * sizeof(uint64_t) : 0;
-        for (auto& [device, lane] : lanes_) {
-            if (lane.stamps.size() < stamp_bytes)
-                lane.stamps = Buffer(*device, device->buffer_type(), stamp_bytes, "a profile");
-        }
+        for (auto& [device, lane] : lanes_)
+            lane.stamps.reserve(*device, device->buffer_type(), stamp_bytes, "a profile");
     }
 
     void list_uploads() {

@@ -1,5 +1,6 @@
 """One sequence's state."""
 
+import itertools
 import os
 import threading
 import time
@@ -164,11 +165,12 @@ class Session(TextSource):
     def _marks(self, prompt: list[int]) -> set[int]:
         """Where a prompt gets checkpoints: at its end, and where messages begin.
 
-        Each one cuts a micro-batch short, so the older messages get one for a micro-batch at most.
+        Each one ends a step. So an older message gets one only if the next message begins more
+        than a micro-batch after the last checkpoint, and it lies at least half of one after it.
         """
         starts = self._prompter.message_starts(prompt)
         marks = starts[:1]  # a system prompt outlives its conversation
-        for start in starts:
-            if start - marks[-1] >= self.n_ubatch:
+        for start, following in itertools.pairwise(starts):
+            if following - marks[-1] > self.n_ubatch and start - marks[-1] >= self.n_ubatch // 2:
                 marks.append(start)
         return {*marks, *starts[1 - RECENT :], len(prompt) - 1}

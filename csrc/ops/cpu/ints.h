@@ -7,12 +7,12 @@
 //   store_rounded      16 floats as signed bytes
 //   reorder(x, order)      each lane's bytes, as order's bytes number them; 0x80 gives a zero
 //   look_up(table, x)      each byte, below 16, in a table from load_table
-//   gather<n>(array, x, entries)      for each of the 2 or 4 indices in a lane, its entry
+//   gather<n>(grid, x, entries)      for each of the 2 or 4 indices in a lane, its entry
 //   distance      of bytes below 128
 //   dot(sum, w, x)      sum + the dot product of each lane's bytes
-//   dot_short(sums, w, quad, i)      the same on some short sums, x being the quad's i-th four
-//   bytes widen      a short sum as a 32-bit one, which without kShortSums it already is Total,
-//   no_total, to_multiplier, add_scaled, to_floats      a sum of short sums times integers
+//   dot_short(sums, w, quad, i)      the same on short sums, x being the quad's i-th four bytes
+//   widen      a short sum as a 32-bit one, which without kShortSums it already is
+//   Total, no_total, to_multiplier, add_scaled, to_floats      a sum of short sums times integers
 // and says what its products can do:
 //   kSignedWeights      w's bytes are signed; otherwise unsigned. A quad's are always signed.
 //   kShortSums      products add up in pairs that saturate at 16 bits, and short sums are two
@@ -21,6 +21,7 @@
 
 #include <cstddef>
 
+#include "ops/cpu/grid.h"
 #include "ops/cpu/simd.h"
 
 #if defined(QN_ISA_AVX512)

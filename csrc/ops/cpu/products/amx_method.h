@@ -14,6 +14,8 @@ QN_INLINE __m512i round_to_bf16(Floats x) {
 
 struct AmxMethod {
     static constexpr int kWidth = kSpan, kTileTokens = kMaxTokens;
+    // More than it costs, as multiply() prefetches in one burst.
+    static constexpr int kStripCost = 4 * kMaxTokens;
     // The extra line spreads a tile's rows over the cache's sets.
     static constexpr size_t kSpanBytes = kSpan * 2 + kCacheLine;
     using Strip = Ints[kSpan / 2];
@@ -31,7 +33,7 @@ struct AmxMethod {
     static size_t offset(int column, size_t span_stride) { return column / kSpan * span_stride; }
 
     // A last tile that is partly empty reads beyond the tokens, into sums that nothing uses.
-    static QN_NOINLINE void multiply(const Strip* panel, const Tile& tile, Prefetcher& ahead) {
+    static QN_NOINLINE void multiply(const Strip* panel, const Tile& tile, Prefetcher ahead) {
         for (int t = 0; t < tile.n_tokens; t += 2 * kTileRows) {
             const char* x = tile.tokens[t].x + tile.offset;
             if (tile.n_tokens - t > kTileRows) {
@@ -39,7 +41,7 @@ struct AmxMethod {
             } else {
                 multiply_block<false>(panel, x, tile.width, tile.sums + t);
             }
-            for (int i = 0; t == 0 && i < tile.width; i += 32) ahead.advance<kTileLines>();
+            for (int i = 0; t == 0 && i < tile.width; i += 32) ahead.advance();
         }
     }
 
@@ -78,15 +80,13 @@ public:
     static constexpr size_t size(int n) { return size_t(n / Format::kBlock) * Format::kBytes; }
 
     static QN_NOINLINE void unpack(Blocks blocks, int width, const Codebooks& codebooks,
-                                   Ints* strip, Prefetcher& prefetcher) {
-        Prefetcher ahead = prefetcher;
+                                   Ints* strip, Prefetcher ahead) {
         QN_NO_UNROLL
         for (int first = 0; first < width;
              first += Format::kBlock, blocks.first += Format::kBytes) {
             Out out(strip + first / 2, ahead);
             Format::unpack(blocks, codebooks, out);
         }
-        prefetcher = ahead;
     }
 
 private:
@@ -101,7 +101,7 @@ private:
         QN_INLINE void min(int group, Floats min) { mins_[group] = min; }
 
         QN_INLINE void values(int first, const Columns& c) {
-            if (first % 32 == 0) ahead_.advance<strip_lines(size(kSpan))>();
+            if (first % 32 == 0) ahead_.advance();
             const int group = first / Format::kGroup;
             const Floats scale = scales_[group], min = Format::kHasMins ? mins_[group] : zero();
             const Floats shift = fnma(scale, splat(kBase + Format::kZero), zero() - min);
@@ -141,9 +141,9 @@ struct AmxBf16Unpacker {
     static constexpr size_t size(int n) { return size_t(n) * 2; }
 
     static QN_NOINLINE void unpack(Blocks blocks, int width, const Codebooks&, Ints* strip,
-                                   Prefetcher& ahead) {
+                                   Prefetcher ahead) {
         for (int column = 0; column < width; column += 8) {
-            if (column % 32 == 0) ahead.advance<strip_lines(size(kSpan))>();
+            if (column % 32 == 0) ahead.advance();
             const Columns c = blocks[2 * column];
             for (int i = 0; i < 4; ++i) strip[column / 2 + i] = c.at[i];
         }

@@ -62,8 +62,8 @@ struct IQ4_XS {
 
 // 32 weights from 8 entries of a grid and 32 sign bits. The indices should have been stored well
 // before, as some processors read them back one by one.
-template <int kZero, int kPerLane, class Out>
-QN_INLINE void unpack_grid(const uint32_t* grid, const Ints* indices, Ints signs, int first,
+template <int kZero, int kPerLane, int kEntries, class Out>
+QN_INLINE void unpack_grid(const Grid<kEntries>& grid, const Ints* indices, Ints signs, int first,
                            Out& out) {
     // An entry is kZero + magnitude, so its distance from 2 kZero is kZero - magnitude.
     static constexpr uint8_t kMirrors[16] = {0, 2 * kZero, 2 * kZero, 0,        2 * kZero,

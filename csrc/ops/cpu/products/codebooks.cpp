@@ -1,5 +1,6 @@
 #include "ops/cpu/products/codebooks.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -24,21 +25,27 @@ void read_table(ggml_type type, Probe probe, int first_code, int zero, uint8_t (
 }
 
 template <int kEntries>
-void read_grid(ggml_type type, float factor, int zero, uint32_t (&grid)[kEntries]) {
+void read_grid(ggml_type type, float factor, int zero, Grid<kEntries>& grid) {
     constexpr int kFirstIndex = 2, kFirstNinthBit = 66;
+    uint8_t* levels_end = grid.levels;
     for (int index = 0; index < kEntries; ++index) {
         Probe probe;
         probe.block[kFirstIndex] = uint8_t(index);
         probe.block[kFirstNinthBit] = uint8_t(index >> 8);
         const auto weights = probe.weights(type);
         uint8_t entry[4];
-        for (int i = 0; i < 4; ++i) entry[i] = uint8_t(int(weights[i] * factor) + zero);
-        std::memcpy(&grid[index], entry, sizeof entry);
+        for (int i = 0; i < 4; ++i) {
+            entry[i] = uint8_t(int(weights[i] * factor) + zero);
+            const uint8_t* level = std::find(grid.levels, levels_end, entry[i]);
+            if (level == levels_end) *levels_end++ = entry[i];
+            grid.packed[index] |= uint16_t((level - grid.levels) << (i % 2 * 8 + i / 2 * 4));
+        }
+        std::memcpy(&grid.entries[index], entry, sizeof entry);
     }
 }
 
 Codebooks read_codebooks() {
-    Codebooks books;
+    Codebooks books{};
     read_table(GGML_TYPE_IQ4_NL, {}, 2, Codebooks::kIq4Zero, books.iq4);
     read_table(GGML_TYPE_MXFP4, {{128}}, 1, Codebooks::kFp4Zero, books.fp4);
     // IQ3_XXS's smallest group scale is a quarter.

@@ -6,7 +6,7 @@
 namespace qn::cpu::QN_ISA {
 
 struct FloatMethod {
-    static constexpr int kWidth = 64, kTileTokens = 5;
+    static constexpr int kWidth = 64, kTileTokens = 5, kStripCost = 2;
     static constexpr size_t kSpanBytes = kSpan * sizeof(float);
     using Strip = Floats[kWidth];
 
@@ -18,14 +18,12 @@ struct FloatMethod {
         return column / kSpan * span_stride + column % kSpan * sizeof(float);
     }
 
-    static QN_INLINE void multiply(const Strip* panel, const Tile& tile, Prefetcher& ahead) {
+    static QN_INLINE void multiply(const Strip* panel, const Tile& tile, Prefetcher ahead) {
         by_token_count<FloatMethod>(panel, tile, ahead);
     }
 
     template <int kTokens>
-    static QN_NOINLINE void multiply_tile(const Strip* panel, const Tile& tile,
-                                          Prefetcher& prefetcher) {
-        Prefetcher ahead = prefetcher;
+    static QN_NOINLINE void multiply_tile(const Strip* panel, const Tile& tile, Prefetcher ahead) {
         const float* x[kTokens];
         Sums sums[kTokens];
         QN_UNROLL
@@ -34,7 +32,7 @@ struct FloatMethod {
             sums[t][0] = sums[t][1] = zero();
         }
         for (int first = 0; first < tile.width; first += 32) {
-            ahead.advance<kTileLines>();
+            ahead.advance();
             for (int column = first; column < first + 32; ++column) {
                 QN_UNROLL
                 for (int t = 0; t < kTokens; ++t) {
@@ -49,7 +47,6 @@ struct FloatMethod {
             all[t][0] = all[t][0] + sums[t][0];
             all[t][1] = all[t][1] + sums[t][1];
         }
-        prefetcher = ahead;
     }
 };
 
@@ -80,11 +77,10 @@ struct FloatUnpacker {
     static constexpr size_t size(int n) { return size_t(n) * Format::kBytes; }
 
     static QN_NOINLINE void unpack(Blocks blocks, int width, const Codebooks&, Floats* strip,
-                                   Prefetcher& prefetcher) {
+                                   Prefetcher ahead) {
         constexpr int kPerLane = 4 / Format::kBytes;
-        Prefetcher ahead = prefetcher;
         for (int first = 0; first < width; first += 32) {
-            ahead.advance<strip_lines(size(kSpan))>();
+            ahead.advance();
             for (int column = first; column < first + 32; column += 4 * kPerLane) {
                 const Columns c = blocks[column * Format::kBytes];
                 QN_UNROLL
@@ -93,7 +89,6 @@ struct FloatUnpacker {
                 }
             }
         }
-        prefetcher = ahead;
     }
 
     // With nothing to decode, plain dot products are the cheapest.
@@ -102,12 +97,12 @@ struct FloatUnpacker {
         for (int column = 0; column < p.n_in; column += kWidthUnit) {
             const auto* x =
                 reinterpret_cast<const float*>(p.tokens->x + Method::offset(column, p.span_stride));
-            Prefetcher ahead = next.during(column / kSpan);
+            LanePrefetcher ahead = next.during(column / kSpan);
             ahead.at += size(column % kSpan);
             QN_UNROLL
             for (int l = 0; l < kLanes; ++l) {
                 const char* row = blocks.first + l * blocks.stride + size(column);
-                ahead.advance_to<size(kWidthUnit) / kCacheLine, false>();
+                ahead.advance<size(kWidthUnit)>();
                 QN_UNROLL
                 for (int i = 0; i < kWidthUnit; i += kLanes) {
                     sums[l] = fma(Format::load(row + size(i)), load(x + i), sums[l]);

@@ -11,7 +11,7 @@ namespace qn::cpu::QN_ISA {
 template <class S>
 struct IntegerMethod {
     using Span = typename S::Span;
-    static constexpr int kWidth = kSpan, kTileTokens = S::kTileTokens;
+    static constexpr int kWidth = kSpan, kTileTokens = S::kTileTokens, kStripCost = 1;
     static constexpr size_t kSpanBytes = sizeof(Span);
     static constexpr auto encode = S::encode;
 
@@ -116,14 +116,12 @@ struct IntegerMethod {
         each_sum<kTokens>([&](int t, int s) { results[t][s] = sums[t][s]; });
     }
 
-    static QN_INLINE void multiply(const Strip* panel, const Tile& tile, Prefetcher& ahead) {
+    static QN_INLINE void multiply(const Strip* panel, const Tile& tile, Prefetcher ahead) {
         by_token_count<IntegerMethod>(panel, tile, ahead);
     }
 
     template <int kTokens>
-    static QN_NOINLINE void multiply_tile(const Strip* panel, const Tile& tile,
-                                          Prefetcher& prefetcher) {
-        Prefetcher ahead = prefetcher;
+    static QN_NOINLINE void multiply_tile(const Strip* panel, const Tile& tile, Prefetcher ahead) {
         Sums* const results = tile.sums;
         const Span* x[kTokens];
         Total totals[kTokens][kStrips];
@@ -135,7 +133,7 @@ struct IntegerMethod {
         const size_t n_runs = size_t(S::kSpanScale ? kSpan : tile.width) / S::kRun;
         QN_NO_UNROLL
         for (size_t run = 0; run < n_runs; ++run) {
-            if (run * S::kRun % 32 == 0) ahead.advance<kTileLines>();
+            if (run * S::kRun % 32 == 0) ahead.advance();
             Ints sums[kTokens][kStrips];
             // Results that the compiler kept in registers would displace the weights.
             if (!S::kSpanScale && kRegisters < 32)
@@ -146,7 +144,6 @@ struct IntegerMethod {
             });
         }
         if constexpr (S::kSpanScale) end_span(panel, x, totals, results);
-        prefetcher = ahead;
     }
 };
 

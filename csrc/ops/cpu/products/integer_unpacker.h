@@ -35,11 +35,8 @@ public:
     static constexpr size_t size(int n) { return size_t(n / Format::kBlock) * Format::kBytes; }
 
     static QN_NOINLINE void unpack(Blocks blocks, int width, const Codebooks& codebooks,
-                                   typename Method::Strip& strip, Prefetcher& prefetcher) {
-        Prefetcher ahead = prefetcher;
-        unpack_to(strip, blocks, width, codebooks,
-                  [&](size_t) { ahead.advance<strip_lines(size(kSpan))>(); });
-        prefetcher = ahead;
+                                   typename Method::Strip& strip, Prefetcher ahead) {
+        unpack_to(strip, blocks, width, codebooks, [&](size_t) { ahead.advance(); });
     }
 
     static QN_NOINLINE Floats multiply_strip(const Product& p, Blocks blocks, const Ahead& next) {
@@ -49,10 +46,10 @@ public:
             typename Method::Passing passing;
             passing.x =
                 reinterpret_cast<const typename S::Span*>(p.tokens->x + span * p.span_stride);
-            Prefetcher ahead = next.during(span);
+            LanePrefetcher ahead = next.during(span);
             unpack_to(passing, blocks, width, *p.codebooks, [&](size_t eighth) {
                 for (size_t lane = eighth * kLanes / 8; lane < (eighth + 1) * kLanes / 8; ++lane) {
-                    ahead.advance_to<(size(kSpan) + kCacheLine - 1) / kCacheLine, false>();
+                    ahead.advance<size(kSpan)>();
                 }
             });
             result = passing.add_to(result, width);

@@ -7,13 +7,27 @@
 
 namespace qn::cpu::QN_ISA {
 
+// Prefetches for one lane after another.
+struct LanePrefetcher {
+    uintptr_t at;
+    size_t lane_stride;
+
+    template <size_t kBytes>
+    QN_INLINE void advance() {
+        QN_UNROLL
+        for (size_t i = 0; i < kBytes; i += kCacheLine)
+            prefetch(reinterpret_cast<const void*>(at + i));
+        at += lane_stride;
+    }
+};
+
 // What to prefetch during a strip: for each lane and span, a span's bytes from
 // first + lane * lane_stride + span * span_stride.
 struct Ahead {
     uintptr_t first;
     size_t lane_stride, span_stride;
 
-    QN_INLINE Prefetcher during(int span) const {
+    QN_INLINE LanePrefetcher during(int span) const {
         return {first + span * span_stride, lane_stride};
     }
 };

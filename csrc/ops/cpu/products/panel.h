@@ -23,36 +23,45 @@ struct Blocks {
     QN_INLINE Columns operator[](int byte) const { return columns(first + byte, stride); }
 };
 
-// A panel reads its rows side by side, which the hardware does not foresee. So the next panel is
-// fetched from front to back, a few lines at a time, evenly over the work on this one.
+// Fetches some lines of the next panel for each 32 columns of this one.
 struct Prefetcher {
     uintptr_t at;
     size_t step;
 
-    // For a panel. With 16 lanes the next one would not fit the first-level cache beside this one.
-    template <int kLines>
+    // With 16 lanes the next panel would not fit the first-level cache beside this one.
     QN_INLINE void advance() {
-        advance_to<kLines, (kLanes > 8)>();
-    }
-
-    template <int kLines, bool kFar>
-    QN_INLINE void advance_to() {
-        QN_UNROLL
-        for (int i = 0; i < kLines; ++i) {
-            const auto* line = reinterpret_cast<const void*>(at + i * kCacheLine);
-            kFar ? prefetch_far(line) : prefetch(line);
+        QN_NO_UNROLL
+        for (const uintptr_t end = at + step; at != end; at += kCacheLine) {
+            const auto* line = reinterpret_cast<const void*>(at);
+            kLanes > 8 ? prefetch_far(line) : prefetch(line);
         }
-        at += step;
     }
 };
 
-// The cache lines that hold 32 columns of a strip.
-constexpr int strip_lines(size_t span_bytes) {
-    return int((span_bytes * kLanes + 8 * kCacheLine - 1) / (8 * kCacheLine));
-}
+// A panel reads its rows side by side, which the hardware does not foresee. So the next one is
+// fetched from front to back, evenly over the work on this one: a burst would stall on the misses
+// that a core can have in flight. No line is asked for twice, as that takes up one of those too.
+class Pacer {
+public:
+    // 32 columns of a panel have `bytes`, and the parts of the work on them cost `total` together.
+    Pacer(const char* next, size_t bytes, int total)
+        : at_(reinterpret_cast<uintptr_t>(next)),
+          rate_(int((bytes << kPoint) / kCacheLine) / total + 1) {}
 
-// Lines that a tile asks for after each 32 columns.
-inline constexpr int kTileLines = kLanes == 8 ? 2 : 1;
+    QN_INLINE Prefetcher for_part(int cost, int width) {
+        due_ += cost * rate_;
+        const Prefetcher part{at_, size_t(due_ >> kPoint) * kCacheLine};
+        due_ &= (1 << kPoint) - 1;
+        at_ += part.step * size_t(width / 32);
+        return part;
+    }
+
+private:
+    static constexpr int kPoint = 16;  // fractional bits of the lines due
+
+    uintptr_t at_;
+    int rate_, due_ = 0;
+};
 
 using Sums = Floats[kStrips];  // of one token
 
@@ -74,7 +83,7 @@ struct Tile {
 // Calls the Method's multiply_tile that was compiled for the tile's number of tokens.
 template <class Method, int kTokens = Method::kTileTokens>
 QN_INLINE void by_token_count(const typename Method::Strip* panel, const Tile& tile,
-                              Prefetcher& ahead) {
+                              Prefetcher ahead) {
     if (tile.n_tokens == kTokens)
         return Method::template multiply_tile<kTokens>(panel, tile, ahead);
     if constexpr (kTokens > 1) by_token_count<Method, kTokens - 1>(panel, tile, ahead);
@@ -99,6 +108,7 @@ QN_INLINE void write_strip(const Token& token, int row, int n_rows, Floats sums)
 //   size(n)      the bytes of n weights
 //   unpack(blocks, width, codebooks, strip, ahead)      which advances `ahead` once for 32 columns
 // A Method has a Strip of kWidth columns, takes up to kTileTokens at once, and has
+//   kStripCost      of unpacking a strip, in tokens multiplied by a panel
 //   offset(column, span_stride)      of that column in a token's activations
 //   multiply(panel, tile, ahead)      which adds to the sums, and advances likewise
 template <class Unpacker>
@@ -112,18 +122,13 @@ void multiply_panels(const Product& p, int first_row) {
     const int n_tiles = (p.n_tokens + Method::kTileTokens - 1) / Method::kTileTokens;
     const int tile_tokens = p.n_tokens / n_tiles, n_larger = p.n_tokens % n_tiles;
 
-    // Bytes to prefetch at each advance.
-    const size_t due = (Unpacker::size(kSpan) * kPanelRows + 7) / 8;
-    const size_t even = due / (kStrips + n_tiles);
-    const size_t tile_step = even < kTileLines * kCacheLine ? even : kTileLines * kCacheLine;
-    const size_t strip_step = (due - n_tiles * tile_step + kStrips - 1) / kStrips;
-
     for (int row = first_row; row < p.n_rows; row += kPanelRows) {
         const char* weights = p.weights + row * p.row_bytes;
         const int n_rows = p.n_rows - row;
         const int last_row = (n_rows < kPanelRows ? p.n_rows : row + kPanelRows) - 1;
         const char* next = n_rows > kPanelRows ? weights + kPanelRows * p.row_bytes : p.next;
-        Prefetcher ahead{reinterpret_cast<uintptr_t>(next ? next : weights), 0};
+        Pacer pacer(next ? next : weights, Unpacker::size(kSpan) * kPanelRows / (kSpan / 32),
+                    kStrips * Method::kStripCost + p.n_tokens);
         if (n_rows < kPanelRows) std::memset(padded, 0, sizeof padded);
         for (int t = 0; t < p.n_tokens; ++t) sums[t][0] = sums[t][1] = zero();
 
@@ -136,18 +141,16 @@ void multiply_panels(const Product& p, int first_row) {
                 }
                 blocks = {padded[0], sizeof padded[0]};
             }
-            ahead.step = strip_step;
             for (int s = 0; s < kStrips; ++s) {
                 Unpacker::unpack({blocks.first + s * kLanes * blocks.stride, blocks.stride}, width,
-                                 *p.codebooks, panel[s], ahead);
+                                 *p.codebooks, panel[s], pacer.for_part(Method::kStripCost, width));
             }
 
-            ahead.step = tile_step;
             Tile tile{p.tokens, 0, Method::offset(column, p.span_stride), width, sums};
             for (int i = 0; i < n_tiles; ++i) {
                 tile.n_tokens = tile_tokens + (i < n_larger);
                 if (column + width == p.n_in) prefetch_results(tile, last_row);
-                Method::multiply(panel, tile, ahead);
+                Method::multiply(panel, tile, pacer.for_part(tile.n_tokens, width));
                 tile.tokens += tile.n_tokens;
                 tile.sums += tile.n_tokens;
             }

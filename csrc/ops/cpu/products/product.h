@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "ops/cpu/grid.h"
 #include "ops/cpu/isa.h"
 
 namespace qn::cpu {
@@ -27,7 +28,8 @@ struct Codebooks {
     static constexpr int kIq4Zero = 128, kFp4Zero = 12, kIq3XxsZero = 31, kIq3SZero = 15;
 
     uint8_t iq4[16], fp4[16];
-    uint32_t iq3_xxs[256], iq3_s[512];  // four magnitudes each; those of IQ3_XXS are halved
+    Grid<256> iq3_xxs;  // its magnitudes are halved
+    Grid<512> iq3_s;
 };
 
 // y = base + factor W x

@@ -26,23 +26,12 @@ template <class Unpacker>
 constexpr ProductKernel kKernel = {Unpacker::Method::encode, Unpacker::Method::kSpanBytes,
                                    multiply<Unpacker>};
 
-template <class Format>
-const ProductKernel* integer_kernel([[maybe_unused]] ggml_type type) {
-#ifdef QN_ISA_AVX512BW
-    // WideScheme's encoder is written for eight lanes.
-    if constexpr (Format::kLargest > 127)
-        return avx2::product_kernels.find(type);
-    else
-#endif
-        return &kKernel<IntegerUnpacker<Format> >;
-}
-
 const ProductKernel* find(ggml_type type) {
-    if (type == GGML_TYPE_F32) return &kKernel<FloatUnpacker<F32> >;
-    if (type == GGML_TYPE_F16) return &kKernel<FloatUnpacker<F16> >;
-    if (type == GGML_TYPE_BF16) return &kKernel<FloatUnpacker<BF16> >;
+    if (type == GGML_TYPE_F32) return &kKernel<FloatUnpacker<F32>>;
+    if (type == GGML_TYPE_F16) return &kKernel<FloatUnpacker<F16>>;
+    if (type == GGML_TYPE_BF16) return &kKernel<FloatUnpacker<BF16>>;
 #define QN_FIND(Format) \
-    if (type == GGML_TYPE_##Format) return integer_kernel<Format>(type);
+    if (type == GGML_TYPE_##Format) return &kKernel<IntegerUnpacker<Format>>;
     QN_EACH_FORMAT(QN_FIND)
     return nullptr;
 }

@@ -9,10 +9,11 @@ namespace qn::cpu::QN_ISA {
 // The smallest peak that an encoder divides by.
 inline constexpr float kTinyPeak = 1e-30f;
 
-// x, with zeros up to a whole span in `padded` if need be.
-QN_INLINE const float* whole_span(const float* x, int n, float (&padded)[kSpan]) {
-    if (n == kSpan) return x;
-    for (int i = 0; i < kSpan; ++i) padded[i] = i < n ? x[i] : 0;
+// x, or if it is shorter than `padded`, a copy there with zeros behind it.
+template <int kSize>
+QN_INLINE const float* zero_padded(const float* x, int n, float (&padded)[kSize]) {
+    if (n == kSize) return x;
+    for (int i = 0; i < kSize; ++i) padded[i] = i < n ? x[i] : 0;
     return padded;
 }
 
@@ -57,7 +58,7 @@ struct Scheme {
     static void encode(const float* x, int n, char* to) {
         float padded[kSpan];
         Span& span = *reinterpret_cast<Span*>(to);
-        round_values(whole_span(x, n, padded), span);
+        round_values(zero_padded(x, n, padded), span);
 
         int32_t sums[kPieces];
         if constexpr (kMins > 0) {

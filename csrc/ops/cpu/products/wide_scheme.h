@@ -38,9 +38,9 @@ struct WideScheme {
 
     // Each lane encodes one run.
     static void encode(const float* x, int n, char* to) {
-        static_assert(kZero == 128 && kRuns == kLanes && kRun == 4 * kLanes);
-        float padded[kSpan];
-        x = whole_span(x, n, padded);
+        static_assert(kZero == 128 && kRuns <= kLanes && kSets <= kLanes);
+        float padded[kLanes * kRun];
+        x = zero_padded(x, n, padded);
         Set sets[kSets];
         Floats reaches[kSets], largest = splat(kTinyPeak);
         for (int i = 0; i < kRun / 4; ++i) {
@@ -52,7 +52,7 @@ struct WideScheme {
 
         Span& span = *reinterpret_cast<Span*>(to);
         const Floats scale = largest / splat(127 * kLargestStep), inverse = splat(1) / scale;
-        Floats total = zero(), words[kLanes];
+        Floats total = zero(), words[kLanes] = {};
         for (int i = 0; i < kSets; i += 2) {
             Ints steps[2], pairs[2][2];
             for (int j = 0; j < 2; ++j) {
@@ -68,18 +68,24 @@ struct WideScheme {
                         byte_of(to_ints(set[2 * k]), 0) | byte_of(to_ints(set[2 * k + 1]), 0) << 8;
                 }
             }
-            store(span.steps[i / 2], steps[0] | steps[1] << 16);
+            store_runs(span.steps[i / 2], as_floats(steps[0] | steps[1] << 16));
             for (int k = 0; k < 2; ++k) words[i + k] = as_floats(pairs[k][0] | pairs[k][1] << 16);
         }
         transpose(words);
-        std::memcpy(span.values, words, sizeof span.values);
-        store(span.starts, to_ints(zero() - total) << 7);
-        store(span.scales, scale);
+        for (int run = 0; run < kRuns; ++run)
+            std::memcpy(span.values + run * kRun, &words[run], kRun);
+        store_runs(span.starts, as_floats(to_ints(zero() - total) << 7));
+        store_runs(span.scales, scale);
     }
 
 private:
     static constexpr int kSets = kRun / 4, kLargestStep = 2048;
     using Set = Floats[4];
+
+    template <class T>
+    static QN_INLINE void store_runs(T (&to)[kRuns], Floats lanes) {
+        std::memcpy(to, &lanes, sizeof to);
+    }
 
     // For whole numbers below 2^22, which the low bits of floats near 1.5 * 2^23 hold.
     static QN_INLINE Ints to_ints(Floats x) {

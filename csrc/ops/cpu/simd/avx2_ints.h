@@ -52,17 +52,17 @@ QN_INLINE Ints distance(Ints a, Ints b) { return {_mm256_abs_epi8(_mm256_sub_epi
 
 // Faster than the gather instruction on AMD's processors and on many of Intel's. Loads are the
 // limit, so a lane's indices are read together.
-template <int kCount, int kLane = 0>
-QN_INLINE void gather(const uint32_t* table, const Ints& x, Ints* entries) {
+template <int kCount, int kLane = 0, int kEntries>
+QN_INLINE void gather(const Grid<kEntries>& grid, const Ints& x, Ints* entries) {
     constexpr int kBits = 32 / kCount;
     uint32_t indices;
     std::memcpy(&indices, reinterpret_cast<const char*>(&x) + 4 * kLane, sizeof indices);
     QN_UNROLL
     for (int i = 0; i < kCount; ++i) {
-        const Ints entry = splat_ints(table[indices >> kBits * i & ((1u << kBits) - 1)]);
+        const Ints entry = splat_ints(grid.entries[indices >> kBits * i & ((1u << kBits) - 1)]);
         entries[i].v = kLane == 0 ? entry.v : _mm256_blend_epi32(entries[i].v, entry.v, 1 << kLane);
     }
-    if constexpr (kLane + 1 < kLanes) gather<kCount, kLane + 1>(table, x, entries);
+    if constexpr (kLane + 1 < kLanes) gather<kCount, kLane + 1>(grid, x, entries);
 }
 
 QN_INLINE Floats to_floats(Ints x) { return {_mm256_cvtepi32_ps(x.v)}; }

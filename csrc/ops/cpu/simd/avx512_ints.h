@@ -48,12 +48,33 @@ QN_INLINE Ints lane_order(uint32_t order) {
 }
 QN_INLINE Ints reorder(Ints x, uint32_t order) { return look_up(x, lane_order(order)); }
 QN_INLINE Ints distance(Ints a, Ints b) { return {_mm512_abs_epi8(_mm512_sub_epi8(a.v, b.v))}; }
-template <int kCount>
-QN_INLINE void gather(const uint32_t* table, const Ints& x, Ints* entries) {
+
+// Each 16-bit half's entry. Bits above an index are ignored.
+template <int kEntries>
+QN_INLINE __m512i look_up_words(const uint16_t* table, __m512i index) {
+    constexpr int kHalf = kEntries / 2;
+    if constexpr (kEntries == 64) {
+        return _mm512_permutex2var_epi16(load_ints(table).v, index, load_ints(table + kHalf).v);
+    } else {
+        return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(index, _mm512_set1_epi16(kHalf)),
+                                       look_up_words<kHalf>(table, index),
+                                       look_up_words<kHalf>(table + kHalf, index));
+    }
+}
+
+// By permutations, as the gather instruction is slow on AMD's processors and on many of Intel's.
+template <int kCount, int kEntries>
+QN_INLINE void gather(const Grid<kEntries>& grid, const Ints& x, Ints* entries) {
+    constexpr __mmask64 kLowHalves = 0x3333333333333333;
+    const Ints levels = load_table(grid.levels), nibbles = splat_ints(0x0f0f0f0f);
+    const __m512i swap = lane_order(0x01000302).v;
     QN_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-        const Ints index = reorder(x, kCount == 4 ? 0x80808000 + i : 0x80800100 + 0x0202 * i);
-        entries[i].v = _mm512_i32gather_epi32(index.v, table, 4);
+    for (int i = 0; i < kCount / 2; ++i) {
+        const Ints packed{look_up_words<kEntries>(grid.packed, (x >> 8 * i).v)};
+        const __m512i front = look_up(levels, packed & nibbles).v,
+                      back = look_up(levels, packed >> 4 & nibbles).v;
+        entries[i].v = _mm512_mask_shuffle_epi8(front, ~kLowHalves, back, swap);
+        entries[i + kCount / 2].v = _mm512_mask_shuffle_epi8(back, kLowHalves, front, swap);
     }
 }
 

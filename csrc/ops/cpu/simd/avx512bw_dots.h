@@ -8,7 +8,12 @@ namespace qn::cpu::avx512bw {
 inline constexpr bool kSignedWeights = false, kShortSums = true;
 
 // Stops the compiler from turning a chain of additions into a tree, whose leaves it would spill.
-QN_INLINE Ints in_order(__m512i x) { return as_ints(in_register(as_floats({x}))); }
+QN_INLINE Ints in_order(__m512i x) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("" : "+v"(x));
+#endif
+    return {x};
+}
 
 QN_INLINE Ints widen(Ints sums) { return {_mm512_madd_epi16(sums.v, _mm512_set1_epi16(1))}; }
 QN_INLINE Ints dot(Ints sums, Ints w, Ints x) {

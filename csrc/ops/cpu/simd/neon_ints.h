@@ -49,15 +49,15 @@ QN_INLINE Ints reorder(Ints x, uint32_t order) {
     return look_up(x, {vld1q_u32(index)});
 }
 QN_INLINE Ints distance(Ints a, Ints b) { return from_bytes(vabdq_u8(as_bytes(a), as_bytes(b))); }
-template <int kCount>
-QN_INLINE void gather(const uint32_t* table, const Ints& x, Ints* entries) {
+template <int kCount, int kEntries>
+QN_INLINE void gather(const Grid<kEntries>& grid, const Ints& x, Ints* entries) {
     constexpr int kBits = 32 / kCount;
     uint32_t indices[kLanes];
     store(indices, x);
     QN_UNROLL
     for (int i = 0; i < kCount; ++i) {
         const auto at = [&](int lane) {
-            return table + (indices[lane] >> kBits * i & ((1u << kBits) - 1));
+            return grid.entries + (indices[lane] >> kBits * i & ((1u << kBits) - 1));
         };
         const uint32x4_t two = vld1q_lane_u32(at(1), vld1q_dup_u32(at(0)), 1);
         entries[i].v = vld1q_lane_u32(at(3), vld1q_lane_u32(at(2), two, 2), 3);

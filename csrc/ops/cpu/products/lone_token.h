@@ -7,7 +7,8 @@
 
 namespace qn::cpu::QN_ISA {
 
-// Prefetches for one lane after another.
+// Prefetches for one lane after another. Into the first-level cache, which tracks few misses, a
+// Zen 4 core fetches little more than half as much.
 struct LanePrefetcher {
     uintptr_t at;
     size_t lane_stride;
@@ -16,7 +17,7 @@ struct LanePrefetcher {
     QN_INLINE void advance() {
         QN_UNROLL
         for (size_t i = 0; i < kBytes; i += kCacheLine)
-            prefetch(reinterpret_cast<const void*>(at + i));
+            prefetch_far(reinterpret_cast<const void*>(at + i));
         at += lane_stride;
     }
 };
@@ -59,8 +60,8 @@ public:
 private:
     static constexpr size_t kSpanBytes = Unpacker::size(kSpan);
     // Bytes to prefetch ahead: alone, and behind the hardware's prefetcher.
-    static constexpr size_t kLead = 8192, kStreamLead = 320;
-    static constexpr size_t kShortestStream = 12 << 10;
+    static constexpr size_t kLead = 8192, kStreamLead = 1024;
+    static constexpr size_t kShortestStream = 24 << 10;
 
     // Adjacent rows, which may lie beyond this product, from front to back.
     Ahead strip_at(int row) const {

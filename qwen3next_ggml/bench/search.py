@@ -21,6 +21,7 @@ Axes = Mapping[str, Callable[[Case], Sequence[Any]]]
 _MICRO_BATCHES = (256, 512, 1024, 2048, 4096)
 _TRIAL = Effort(repetitions=3, warm_up=False, enough_seconds=1.5)
 _TRIAL_STEPS = 24
+_CLEAR_LOSS = 1.3  # a ratio of times that a machine's drift seldom explains
 
 
 def micro_batches(case: Case) -> list[int]:
@@ -57,7 +58,7 @@ def best_settings(engine: Engine, cases: Sequence[Case], axes: Axes) -> dict[Cas
         for direction in (-1, 1):
             reached = dict(best)
             while steps := _neighbours(reached, setting, values, direction):
-                trials.run([*(best[case] for case in steps), *steps.values()], setting)
+                trials.compare([(best[case], step) for case, step in steps.items()], setting)
                 reached = {}
                 for case, step in steps.items():
                     new, old = trials.time(step), trials.time(best[case])
@@ -89,18 +90,30 @@ class _Trials:
         self._engine = engine
         self._times: dict[Case, float] = {}
 
-    def run(self, cases: Sequence[Case], setting: str) -> None:
-        new = [case for case in dict.fromkeys(map(_shortened, cases)) if case not in self._times]
-        for case, result in self._engine.measure(new, _TRIAL):
-            self._times[case] = min(result.samples) if isinstance(result, Run) else math.inf
-            speed = case.tokens * 1e9 / self._times[case]
-            outcome = result if isinstance(result, Error) else f"{speed:.2f} t/s"
-            name, value = self._engine.name, getattr(case, setting)
-            log.info("%s: tried %s with %s=%s: %s", name, case, setting, value, outcome)
+    def compare(self, pairs: Sequence[tuple[Case, Case]], setting: str) -> None:
+        """Times pairs of the best so far and its rival, and again unless the rival clearly lost.
+
+        The first may have been timed long before, while the machine was busier or less so.
+        """
+        cases = [case for pair in pairs for case in pair]
+        self._run([case for case in cases if _shortened(case) not in self._times], setting)
+        if setting != "n_cpu_moe":
+            near = [
+                (a, b) for a, b in pairs if self.time(b) < _CLEAR_LOSS * self.time(a) < math.inf
+            ]
+            self._run([case for pair in near for case in pair], setting)
 
     def time(self, case: Case) -> float:
         """Infinite if the settings do not work, which mostly means that they need more memory."""
         return self._times[_shortened(case)]
+
+    def _run(self, cases: Sequence[Case], setting: str) -> None:
+        for case, result in self._engine.measure([*dict.fromkeys(map(_shortened, cases))], _TRIAL):
+            time = min(result.samples) if isinstance(result, Run) else math.inf
+            self._times[case] = min(time, self._times.get(case, math.inf))
+            outcome = result if isinstance(result, Error) else f"{case.tokens * 1e9 / time:.2f} t/s"
+            name, value = self._engine.name, getattr(case, setting)
+            log.info("%s: tried %s with %s=%s: %s", name, case, setting, value, outcome)
 
 
 def _shortened(case: Case) -> Case:

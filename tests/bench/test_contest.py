@@ -107,6 +107,18 @@ def test_the_search_climbs_past_settings_that_fail():
     assert best[start].n_ubatch == 1024
 
 
+@pytest.mark.parametrize("disturbed", range(3))
+@pytest.mark.parametrize("fastest", [256, 512, 1024])
+def test_one_disturbed_trial_does_not_mislead_the_search(fastest, disturbed):
+    def speed(case):
+        is_disturbed = len(engine.cases) - 1 == disturbed
+        return (110 if case.n_ubatch == fastest else 100) * (0.8 if is_disturbed else 1)
+
+    engine = FakeEngine("B", speed)
+    best = search.best_settings(engine, [PROMPT], {"n_ubatch": search.micro_batches})
+    assert best[PROMPT].n_ubatch == fastest
+
+
 def test_an_interrupted_contest_reports_the_turns_that_it_finished():
     rows, speeds = [], iter([100] * 3)
 

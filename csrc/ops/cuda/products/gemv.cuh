@@ -39,7 +39,7 @@ struct Task {
     const float* x;
     const float* norm;
     int first_sum, first_term;
-    const float* factor = nullptr;  // in shared memory by the time that the rows are
+    const float* factor = nullptr;  // in shared memory: see share_factors()
 };
 
 class Block {
@@ -73,6 +73,9 @@ public:
     }
 
     __device__ __forceinline__ const Layout& layout() const { return layout_; }
+
+    // All warps call it: the helper once it has stored the tasks' factors, the others in wait().
+    __device__ __forceinline__ void share_factors() const { meet(kShared); }
 
     // ---- The helper ----
 
@@ -114,7 +117,7 @@ public:
     }
 
 private:
-    enum Meeting { kArrived = 1, kFinished };
+    enum Meeting { kShared = 1, kArrived, kFinished };
 
     __device__ __forceinline__ bool is_bulk() const { return kHasCopyEngine && layout_.bulk; }
 
@@ -273,6 +276,7 @@ private:
                 const Tile tile(scratch + c * layout_.chunk_scratch, size - c * kChunk,
                                 &at<Codebooks>(shared(layout_.books)));
                 float unit = c == 0 ? units[0] : units[kChunks - 1], *term = own_terms + c;
+                if (task.factor) unit *= *task.factor;
                 typename Tile::Partials pending = {};
                 int turn = team, phase = segment, offset = c * F::kChunkBytes;
                 const auto add = [&](float sum, float before) { *term = before + unit * sum; };
@@ -281,7 +285,6 @@ private:
                     if constexpr (kHasCopyEngine) {
                         if (layout_.bulk) buffers()[turn].filled.wait(phase);
                     }
-                    if (task.factor && k == 0) unit *= *task.factor;
                     const bool adds = k > 0 && own_row >= 0;
                     const float before = adds ? *term : 0, sum = Tile::reduce(pending);
                     pending = tile.multiply(shared(upper + offset), shared(lower + offset));

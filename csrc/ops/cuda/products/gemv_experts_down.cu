@@ -28,7 +28,10 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
         const int slot = block.team();
         const float* x = h.hidden + token * h.stride + slot * m.down[Mixture::kRouted].n_in;
         const Task task{x, nullptr, 0, slot * layout.segment_chunks(), slot_weights + slot};
-        return block.multiply<kWarpChunks, false>(strip_of(slot), task, [] { wait_for_inputs(); });
+        return block.multiply<kWarpChunks, false>(strip_of(slot), task, [&] {
+            block.share_factors();
+            wait_for_inputs();
+        });
     }
 
     const int lane = lane_index(), n_slots = layout.n_teams;
@@ -37,6 +40,7 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
             h.choices ? read_choice(h.choices + token * n_slots + min(lane, n_slots - 1))
                       : fill_slots(m, scores, block.shortlist());
         if (lane < n_slots) slot_weights[lane] = choice.value;
+        block.share_factors();
         return choice.expert;
     };
 

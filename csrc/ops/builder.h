@@ -14,6 +14,9 @@
 #include "base/tensor.h"
 
 namespace qn {
+namespace cuda {
+struct ProgramOp;
+}
 
 // What a tuned kernel gets when it runs. Tensors have their addresses only by then.
 struct Call {
@@ -30,6 +33,9 @@ struct Call {
 };
 
 using Kernel = std::function<void(const Call&)>;
+
+// Describes a CUDA kernel's work, so that the runtime may do it in one kernel with its neighbours'.
+using AsProgramOp = std::function<void(Tensor out, cuda::ProgramOp&)>;
 
 // The tokens of a step: several of one sequence, or one each of several. Activations are float32
 // [width, tokens] with contiguous rows and any row stride; new ones start on a 32-byte boundary.
@@ -71,6 +77,7 @@ public:
         Kernel kernel{};
         void* workspace = nullptr;  // set by the runtime
         Tensor weights = nullptr;
+        AsProgramOp as_program_op{};
     };
 
     // What the runtime allocates on a device apart from the nodes' results.
@@ -99,7 +106,7 @@ public:
     // `sources` are the activations and inputs that it reads (null ones are skipped), not weights
     // or state. A kernel on the CPU must not throw.
     Tensor kernel(ggml_type type, Shape shape, const std::vector<Tensor>& sources, Kernel kernel,
-                  size_t workspace_bytes = 0);
+                  size_t workspace_bytes = 0, AsProgramOp as_program_op = {});
 
     // Weights that are being uploaded count as sources. Null for others.
     Tensor if_uploaded(Tensor weights) const { return uploads_.count(weights) ? weights : nullptr; }

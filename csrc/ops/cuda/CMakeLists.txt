@@ -38,3 +38,5 @@ qn_hopper_sources(qn_core products/gemm_experts_narrow_hopper.cu
     products/gemm_experts_wide_hopper.cu
     products/gemm_hopper.cu
     products/gemm_long_hopper.cu)
+target_sources(qn_core PRIVATE program/partition.cpp program/program.cpp)
+qn_hopper_sources(qn_core program/kernel_hopper.cu)

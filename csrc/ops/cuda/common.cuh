@@ -65,6 +65,11 @@ __device__ __forceinline__ float warp_max(float x) {
     return x;
 }
 
+// Of small numbers, sooner than integers can.
+__device__ __forceinline__ int quotient(int n, int divisor) {
+    return int((float(n) + 0.5f) * fast_reciprocal(float(divisor)));
+}
+
 __device__ __forceinline__ float2 unpack_f16(uint32_t pair) {
     return __half22float2(bit_cast<__half2>(pair));
 }

@@ -17,6 +17,7 @@ struct Gpu {
     int n_sms;
     int capability;       // 86 for 8.6
     size_t shared_bytes;  // the most that one block can have
+    bool launches_cooperatively;
 };
 
 // Makes it this thread's current GPU.

@@ -83,6 +83,11 @@ __device__ __forceinline__ void copy_bytes(void* shared, const void* global, int
         : "memory");
 }
 
+// The same, but only as far as L2.
+__device__ __forceinline__ void prefetch_bytes(const void* global, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 // A matrix of halves in global memory, to be copied in panels. Pass it as a __grid_constant__.
 using TileMap = CUtensorMap;
 

@@ -27,7 +27,8 @@ Gpu describe(int ordinal) {
     };
     Gpu gpu{read(cudaDevAttrMultiProcessorCount),
             10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor),
-            size_t(read(cudaDevAttrMaxSharedMemoryPerBlockOptin))};
+            size_t(read(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
+            read(cudaDevAttrCooperativeLaunch) != 0};
     const char* baseline = std::getenv("QWEN3NEXT_CUDA_BASELINE");
     if (baseline && std::string_view(baseline) == "1") {
         gpu.capability = std::min(gpu.capability, 86);
@@ -77,7 +78,7 @@ const Gpu& current_gpu() {
 uint64_t launch_count() { return n_launches; }
 
 cudaLaunchConfig_t prepare_launch(const void* kernel, const Grid& grid, void* stream,
-                                  cudaLaunchAttribute (&attributes)[2]) {
+                                  cudaLaunchAttribute (&attributes)[3]) {
     cudaLaunchConfig_t config{};
     config.gridDim = grid.blocks;
     config.blockDim = dim3(unsigned(grid.threads));
@@ -93,6 +94,11 @@ cudaLaunchConfig_t prepare_launch(const void* kernel, const Grid& grid, void* st
         cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
         cluster.id = cudaLaunchAttributeClusterDimension;
         cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+    }
+    if (grid.is_cooperative) {
+        cudaLaunchAttribute& cooperative = attributes[config.numAttrs++];
+        cooperative.id = cudaLaunchAttributeCooperative;
+        cooperative.val.cooperative = 1;
     }
     ++n_launches;
     return config;

@@ -15,18 +15,19 @@ struct Grid {
     int threads;
     size_t shared_bytes = 0;  // dynamic
     int cluster = 1;          // neighbouring blocks that run together; more than one needs Hopper
+    bool is_cooperative = false;  // all blocks run together, and may wait for each other
 };
 
 // Grants the kernel its shared memory, and lets it start early where the GPU can. The result points
 // into `attributes`.
 cudaLaunchConfig_t prepare_launch(const void* kernel, const Grid& grid, void* stream,
-                                  cudaLaunchAttribute (&attributes)[2]);
+                                  cudaLaunchAttribute (&attributes)[3]);
 
 // The kernel must call wait_for_inputs().
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Grid& grid, void* stream,
             const Arguments&... arguments) {
-    cudaLaunchAttribute attributes[2] = {};
+    cudaLaunchAttribute attributes[3] = {};
     const auto config =
         prepare_launch(reinterpret_cast<const void*>(kernel), grid, stream, attributes);
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");

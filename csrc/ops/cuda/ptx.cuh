@@ -48,6 +48,34 @@ __device__ __forceinline__ uint4 load_once(const void* p) {
     return r;
 }
 
+// Accesses that go to L2 each time, where other blocks see them. They order nothing.
+__device__ __forceinline__ float4 load_relaxed(const float4* p) {
+    float4 r;
+    asm volatile("ld.relaxed.gpu.global.v4.f32 {%0,%1,%2,%3}, [%4];"
+                 : "=f"(r.x), "=f"(r.y), "=f"(r.z), "=f"(r.w)
+                 : "l"(p));
+    return r;
+}
+
+__device__ __forceinline__ float load_relaxed(const float* p) {
+    float r;
+    asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(r) : "l"(p));
+    return r;
+}
+
+__device__ __forceinline__ void store_relaxed(float* p, float x) {
+    asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(p), "f"(x));
+}
+
+// Belongs in a loop that waits for another block's store_relaxed(). Only the emulator needs it.
+__device__ __forceinline__ void yield() {}
+
+__device__ __forceinline__ uint64_t clock_ns() {
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
 __device__ __forceinline__ void prefetch_l2(const void* p) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(p));
 }
@@ -94,6 +122,11 @@ __device__ __forceinline__ void cp_async_wait() {
 // A barrier among n_threads of the block, in whole warps. `id` is 1 to 15.
 __device__ __forceinline__ void sync_group(int id, int n_threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(n_threads) : "memory");
+}
+
+// Counts at such a barrier, without waiting there.
+__device__ __forceinline__ void arrive_at_group(int id, int n_threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(n_threads) : "memory");
 }
 
 // ---- Tensor cores ----

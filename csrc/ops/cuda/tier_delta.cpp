@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/cuda/delta/delta.h"
 #include "ops/cuda/gpu.h"
+#include "ops/cuda/program/program.h"
 #include "ops/cuda/tier.h"
 
 namespace qn::cuda {
@@ -25,15 +25,19 @@ Tensor add_kernel(Builder& builder, const DeltaHeads& heads, bool is_net, unsign
     shape.is_net = is_net;
     const bool is_step =
         batch.n_tokens == 1 && int64_t(batch.n_seqs) * heads.n_key <= Counters::kCount;
-    const auto run = [=](const Call& call) {
+    const auto describe = [=](Tensor y) {
         DeltaArgs args = shape;
         bind(args);
-        args.y = row(call.out);
-        if (is_step) return delta_step(args, counters, call.stream);
-        delta_chunks(args, call.workspace, call.stream);
+        args.y = row(y);
+        return args;
+    };
+    const auto run = [=](const Call& call) {
+        if (is_step) return delta_step(describe(call.out), counters, call.stream);
+        delta_chunks(describe(call.out), call.workspace, call.stream);
     };
     return builder.kernel(GGML_TYPE_F32, {heads.value_width(), batch.size()}, sources, run,
-                          is_step ? 0 : delta_chunks_workspace(shape));
+                          is_step ? 0 : delta_chunks_workspace(shape),
+                          [=](Tensor out, ProgramOp& op) { op.what = describe(out); });
 }
 
 }  // namespace

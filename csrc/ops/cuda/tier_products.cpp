@@ -2,7 +2,7 @@
 // each op is described twice: then, to size its workspace, and again when it runs.
 #include <algorithm>
 
-#include "ops/cuda/products/products.h"
+#include "ops/cuda/program/program.h"
 #include "ops/cuda/tier.h"
 
 namespace qn::cuda {
@@ -58,7 +58,8 @@ std::vector<Tensor> project(Builder& b, Tensor x, const Norm& norm,
     Tensor y = b.kernel(
         GGML_TYPE_F32, {alone ? weights[0]->ne[1] : offsets.back(), x->ne[1]}, {x, residual},
         [=](const Call& c) { launch_projection(describe(c.out), c.workspace, c.stream); },
-        projection_workspace(describe(nullptr)));
+        projection_workspace(describe(nullptr)),
+        [=](Tensor out, ProgramOp& op) { op.what = describe(out); });
     if (alone) return {y};
     std::vector<Tensor> results;
     for (size_t i = 0; i < weights.size(); ++i) {
@@ -116,14 +117,14 @@ Tensor CudaTier::experts(Builder& b, const Experts& op) {
         {op.x, op.routing.logits, op.routing.shared_logit, b.if_uploaded(op.routed.gate),
          b.if_uploaded(op.routed.up)},
         [=](const Call& c) { launch_experts_up(describe(nullptr), c.workspace, c.stream); },
-        workspace);
+        workspace, [=](Tensor, ProgramOp& up) { up.what = ExpertsUp{describe(nullptr)}; });
     b.phase("experts_down");
     return b.kernel(
         GGML_TYPE_F32, {op.x->ne[0], op.x->ne[1]},
         {first, op.routing.logits, op.routing.shared_logit, op.residual,
          b.if_uploaded(op.routed.down)},
         [=](const Call& c) { launch_experts_down(describe(c.out), c.workspace, c.stream); },
-        workspace);
+        workspace, [=](Tensor out, ProgramOp& down) { down.what = ExpertsDown{describe(out)}; });
 }
 
 Tensor CudaTier::swiglu(Builder& b, const Swiglu& op) {

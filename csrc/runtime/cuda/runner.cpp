@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/log.h"
+#include "ops/cuda/program/program.h"
 #include "runtime/cuda/copy.h"
 #include "runtime/cuda/stamp.h"
 #include "runtime/cuda/uploader.h"
@@ -19,7 +20,8 @@ using Kind = Builder::Kind;
 struct Lane {
     Stream stream;
     Buffer stamps;
-    std::vector<Upload> uploads;  // of a step, in order
+    std::optional<Mailroom> mailroom;  // if the GPU runs programs
+    std::vector<Upload> uploads;       // of a step, in order
     std::optional<UploadLink> link;
     std::optional<Uploader> uploader;  // during a step
 };
@@ -27,7 +29,8 @@ struct Lane {
 // A segment, and what running it has taught us.
 struct Stage {
     Segment segment;
-    bool capturable;  // uploads need the host each time
+    std::vector<const Builder::Node*> nodes{};  // but for views
+    bool capturable = true;                     // uploads need the host each time
     GraphExec captured{};
     std::vector<int> phases{};  // that end at its second, third, ... stamp
 };
@@ -37,7 +40,9 @@ public:
     Runner(const Backends& backends, int n_threads) : backends_(backends), n_threads_(n_threads) {
         for (size_t i = 0; i + 1 < backends.size(); ++i) {
             select_gpu(backends[i].device->index);
-            lanes_[backends[i].device].stream = make_stream();
+            Lane& lane = lanes_[backends[i].device];
+            lane.stream = make_stream();
+            if (runs_programs()) lane.mailroom.emplace();
         }
     }
 
@@ -50,13 +55,14 @@ public:
         list_uploads();
         measured_.assign(builder.phases().size(), {});
         for (Segment& segment : cut_into_segments(builder, profile)) {
-            bool capturable = true;
-            for (size_t i = segment.first; i < segment.end; ++i) {
+            Stage& stage = stages_.emplace_back(Stage{std::move(segment)});
+            for (size_t i = stage.segment.first; i < stage.segment.end; ++i) {
                 const Builder::Node& node = builder.nodes()[i];
-                capturable &= node.kind != Kind::upload;
-                measured_[node.phase].launches += segment.graph && node.kind != Kind::view;
+                if (node.kind == Kind::view) continue;
+                stage.nodes.push_back(&node);
+                stage.capturable &= node.kind != Kind::upload;
+                count_launches(node, stage.segment.graph != nullptr);
             }
-            stages_.push_back({std::move(segment), capturable});
         }
     }
 
@@ -110,8 +116,7 @@ private:
         size_t input_bytes = 0;
         for (const Builder::Input& input : builder_->inputs()) input_bytes += staged_size(input);
         inputs_.reserve(cpu_device(), pinned_type(), input_bytes, "a step's inputs");
-        const size_t stamp_bytes =
-            profile_ ? (builder_->phases().size() + 1) * sizeof(uint64_t) : 0;
+        const size_t stamp_bytes = profile_ ? (builder_->nodes().size() + 1) * sizeof(uint64_t) : 0;
         for (auto& [device, lane] : lanes_)
             lane.stamps.reserve(*device, device->buffer_type(), stamp_bytes, "a profile");
     }
@@ -185,27 +190,47 @@ private:
     }
 
     void enqueue(Stage& stage, cudaStream_t stream) {
-        Lane& lane = lanes_.at(stage.segment.device);
-        const auto stamp_next = [&] {
-            if (profile_)
-                stamp(reinterpret_cast<uint64_t*>(lane.stamps.base()) + stage.phases.size(),
-                      stream);
-        };
         stage.phases.clear();
-        for (size_t i = stage.segment.first; i < stage.segment.end; ++i) {
-            const Builder::Node& node = builder_->nodes()[i];
-            if (node.kind == Kind::view) continue;
-            if (stage.phases.empty() || stage.phases.back() != node.phase) {
-                stamp_next();
-                stage.phases.push_back(node.phase);
-            }
-            const uint64_t launched = launch_count();
-            enqueue(node, lane, stream);
-            if (n_runs_ == 0)
-                measured_[node.phase].launches +=
-                    node.kind == Kind::kernel ? int(launch_count() - launched) : 1;
+        for (size_t i = 0; i < stage.nodes.size();) {
+            const size_t count = enqueue_program(stage, i, stream);
+            if (count == 0) enqueue_alone(stage, *stage.nodes[i++], stream);
+            i += count;
         }
-        stamp_next();
+        if (profile_) stamp(next_stamp(stage), stream);
+    }
+
+    // Returns how many nodes from `first` on have become one kernel.
+    size_t enqueue_program(Stage& stage, size_t first, cudaStream_t stream) {
+        const Lane& lane = lanes_.at(stage.segment.device);
+        if (!lane.mailroom || !stage.capturable || builder_->batch().size() > 1) return 0;
+        std::vector<ProgramOp> ops;
+        for (size_t i = first; i < stage.nodes.size() && stage.nodes[i]->as_program_op; ++i)
+            stage.nodes[i]->as_program_op(stage.nodes[i]->tensor, ops.emplace_back());
+        const size_t count = launch_program(ops, *lane.mailroom, next_stamp(stage), stream);
+        for (size_t i = first; i < first + count; ++i)
+            stage.phases.push_back(stage.nodes[i]->phase);
+        count_launches(*stage.nodes[first], count > 0);
+        return count;
+    }
+
+    void enqueue_alone(Stage& stage, const Builder::Node& node, cudaStream_t stream) {
+        if (stage.phases.empty() || stage.phases.back() != node.phase) {
+            if (profile_) stamp(next_stamp(stage), stream);
+            stage.phases.push_back(node.phase);
+        }
+        const uint64_t launched = launch_count();
+        enqueue(node, lanes_.at(stage.segment.device), stream);
+        count_launches(node, node.kind == Kind::kernel ? int(launch_count() - launched) : 1);
+    }
+
+    uint64_t* next_stamp(const Stage& stage) const {
+        const Buffer& stamps = lanes_.at(stage.segment.device).stamps;
+        return profile_ ? reinterpret_cast<uint64_t*>(stamps.base()) + stage.phases.size()
+                        : nullptr;
+    }
+
+    void count_launches(const Builder::Node& node, int count) {
+        if (n_runs_ == 0) measured_[node.phase].launches += count;
     }
 
     void enqueue(const Builder::Node& node, Lane& lane, cudaStream_t stream) {

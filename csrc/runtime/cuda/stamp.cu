@@ -9,9 +9,7 @@ namespace {
 __global__ void write_time(uint64_t* time) {
     start_next_grid();
     wait_for_inputs();
-    uint64_t now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    *time = now;
+    *time = clock_ns();
 }
 
 }  // namespace

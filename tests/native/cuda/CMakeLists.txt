@@ -62,14 +62,16 @@ qn_cuda_test(attention TESTS attention_test.cpp
         attention/prefill.cu attention/rope.cu
     HOPPER_KERNELS attention/prefill_hopper.cu)
 qn_cuda_test(products
-    TESTS products_bench.cpp products_test.cpp random_matrix.cpp
-    KERNELS products/candidates.cu products/gemm.cpp products/gemm_ampere.cu
+    TESTS products_bench.cpp products_test.cpp program_test.cpp random_matrix.cpp
+    KERNELS counters.cpp delta/step.cu program/partition.cpp program/program.cpp
+        products/candidates.cu products/gemm.cpp products/gemm_ampere.cu
         products/convert.cu products/gemm_parts.cu products/gemm_dispatch.cu
         products/gemm_experts.cpp products/gemv_experts_down.cu
         products/gemv_experts_up.cu products/gemv_project.cu products/matrix.cu
         products/products.cpp products/swiglu.cu products/gemv.cpp
         products/slab.cpp products/slab_project.cu
-    HOPPER_KERNELS products/gemm_experts_narrow_hopper.cu
+    HOPPER_KERNELS delta/step_hopper.cu program/kernel_hopper.cu
+        products/gemm_experts_narrow_hopper.cu
         products/gemm_experts_wide_hopper.cu
         products/gemm_hopper.cu
         products/gemm_long_hopper.cu)

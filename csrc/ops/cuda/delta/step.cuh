@@ -4,97 +4,19 @@
 //
 // A Team has kSize blocks and lives in shared memory. After join(), which is a barrier of the team,
 // any block may send() floats to the first, which has them after receive() or, if it is alone,
-// after
-// __syncthreads().
+// after __syncthreads().
 #pragma once
 
-#include "ops/cuda/delta/net.cuh"
+#include "ops/cuda/delta/token.cuh"
 #include "ops/cuda/launch.h"
 
 namespace qn::cuda {
-
-// One channel of the conv. Until it is loaded, it passes its input through.
-struct ConvChannel {
-    ConvState state;
-    float history[kConvHistory] = {}, taps[kMaxConvTaps] = {0, 0, 0, 1};
-
-    __device__ void load(const DeltaNetArgs& net, int channel) {
-#pragma unroll
-        for (int i = 0; i < kConvHistory; ++i) history[i] = state.read<float>(i);
-        load_taps(taps, net, channel);
-    }
-
-    __device__ float old_terms() const {
-        return history[0] * taps[0] + history[1] * taps[1] + history[2] * taps[2];
-    }
-
-    __device__ float activate(float x) const { return silu(old_terms() + x * taps[3]); }
-
-    __device__ void push(float x) const {
-        state.write(0, history[1]), state.write(1, history[2]), state.write(2, x);
-    }
-};
 
 template <int kDim, class Team>
 struct StepShared {
     alignas(16) float qk[2][kDim], v_gain[2][kDim], output[kDim];
     Team team;
     bool is_last_reader;
-};
-
-// A thread's part of a few rows of S^T. Eight lanes share a row, so each access is 128 bytes long.
-template <int kDim, class Team>
-class StateRows {
-public:
-    __device__ StateRows(float* head, int rank)
-        : first_row_(rank * (kDim / Team::kSize) + threadIdx.x / kLanes * kRows),
-          column_(threadIdx.x % kLanes * 4),
-          memory_(head + first_row_ * kDim + column_) {
-#pragma unroll
-        for (int i = 0; i < kRows * kVectors; ++i) {
-            rows_[i / kVectors][i % kVectors] = bit_cast<float4>(load_once(memory_ + 32 * i));
-        }
-    }
-
-    // The output comes from the old state and q . k, so that all sums are taken in one round.
-    __device__ void update(const DeltaArgs& args, StepShared<kDim, Team>& shared, Gates gates) {
-        float4 k[kVectors];
-        float k_k = 0, q_k = 0, s_k[kRows] = {}, s_q[kRows] = {};
-#pragma unroll
-        for (int i = 0; i < kVectors; ++i) {
-            const float4 q = at<float4>(&shared.qk[0][column_ + 32 * i]);
-            k[i] = at<float4>(&shared.qk[1][column_ + 32 * i]);
-            k_k = dot(k[i], k[i], k_k), q_k = dot(q, k[i], q_k);
-#pragma unroll
-            for (int r = 0; r < kRows; ++r) {
-                s_k[r] = dot(rows_[r][i], k[i], s_k[r]), s_q[r] = dot(rows_[r][i], q, s_q[r]);
-            }
-        }
-        k_k = warp_sum<kLanes>(k_k), q_k = warp_sum<kLanes>(q_k);
-#pragma unroll
-        for (int r = 0; r < kRows; ++r)
-            s_k[r] = warp_sum<kLanes>(s_k[r]), s_q[r] = warp_sum<kLanes>(s_q[r]);
-        const float decay = fast_exp(gates.g),
-                    k_scale = args.is_net ? rsqrtf(k_k + args.net.eps) : 1.f;
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) {
-            const float error = shared.v_gain[0][first_row_ + r] - decay * k_scale * s_k[r];
-            const float change = gates.beta * k_scale * error;
-            if (column_ == 0)
-                shared.team.send(&shared.output[first_row_ + r], decay * s_q[r] + change * q_k);
-#pragma unroll
-            for (int i = 0; i < kVectors; ++i) {
-                at<float4>(memory_ + r * kDim + 32 * i) = rows_[r][i] * decay + k[i] * change;
-            }
-        }
-    }
-
-private:
-    static constexpr int kLanes = 8, kVectors = kDim / (4 * kLanes), kRows = 4 / Team::kSize;
-
-    int first_row_, column_;
-    float* memory_;
-    float4 rows_[kRows][kVectors];
 };
 
 template <int kDim, class Team>
@@ -106,7 +28,9 @@ __global__ void __launch_bounds__(2 * kDim, 2)
     const int rank = blockIdx.x % Team::kSize, head = blockIdx.x / Team::kSize, seq = blockIdx.y;
     const int key_head = heads.key_head(head);
     const int64_t head_offset = (int64_t(seq) * heads.n_value + head) * kDim;
-    StateRows<kDim, Team> state(args.state + head_offset * kDim, rank);
+    const int first_row = rank * (kDim / Team::kSize);
+    StateRows<kDim, 4 / Team::kSize> state(args.state + (head_offset + first_row) * kDim,
+                                           int(threadIdx.x));
 
     // The block's first half fetches an element of q and of v, and its second half of k and of z.
     const int half = threadIdx.x / kDim, element = threadIdx.x % kDim;
@@ -139,7 +63,9 @@ __global__ void __launch_bounds__(2 * kDim, 2)
     shared.qk[half][element] = args.is_net ? qk_conv.activate(qk) : qk;
     shared.v_gain[half][element] = args.is_net ? vz_conv.activate(vz) * gain : vz;
     __syncthreads();
-    state.update(args, shared, gating.activate(args, raw_gates));
+    state.update(args, shared.qk, shared.v_gain[0] + first_row, gating.activate(args, raw_gates),
+                 [&](int row, float o) { shared.team.send(&shared.output[first_row + row], o); });
+    state.store();
 
     if (rank == Team::kSize - 1) {
         if (threadIdx.x == 0) shared.is_last_reader = n_earlier_readers == n_other_readers;

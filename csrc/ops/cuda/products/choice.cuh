@@ -32,7 +32,8 @@ public:
 #pragma unroll
         for (int i = 0; i < kEach; i += 4) {
             float4 four = {};
-            if (offset(i) < left_) four = __ldcg(&at<float4>(row + 4 * lane_index() + offset(i)));
+            if (offset(i) < left_)
+                four = load_relaxed(&at<float4>(row + 4 * lane_index() + offset(i)));
             values_[i] = four.x, values_[i + 1] = four.y;
             values_[i + 2] = four.z, values_[i + 3] = four.w;
         }
@@ -132,13 +133,16 @@ struct Scores {
 };
 
 // Gives lane i the expert in slot i, and its weight.
-__device__ __forceinline__ Choice fill_slots(const Mixture& m, Scores scores, Shortlist& list) {
-    const Choice* const best = scores.routed.rank(m.n_used, list);
-    const bool routed = lane_index() < m.n_used;
+__device__ __forceinline__ Choice weigh(const Choice* best, int n_used, float shared_logit) {
+    const bool routed = lane_index() < n_used;
     const Choice ranked = routed ? best[lane_index()] : Choice{};
     const float odds = routed ? fast_exp(ranked.value - best[0].value) : 0;
     const float weight = odds * fast_reciprocal(warp_sum(odds));
-    return {ranked.expert, routed ? weight : sigmoid(scores.shared)};
+    return {ranked.expert, routed ? weight : sigmoid(shared_logit)};
+}
+
+__device__ __forceinline__ Choice fill_slots(const Mixture& m, Scores scores, Shortlist& list) {
+    return weigh(scores.routed.rank(m.n_used, list), m.n_used, scores.shared);
 }
 
 }  // namespace qn::cuda

@@ -33,6 +33,22 @@ int budget(int percent) { return int(current_gpu().shared_bytes) * percent / 100
 
 }  // namespace
 
+Staging Staging::of(const Matrix& m, int segment_chunks) {
+    // The copy engine is slow to take many copies, but rows that lie a multiple of 32 bytes apart
+    // meet in the banks. Copies an odd number of units apart spread them out. Formats that are read
+    // 16 bytes at a time have only two rows in the banks at once.
+    int n_copies = m.quantized ? std::max(std::gcd(m.row_bytes, 128) / 16, 1) : 1;
+    if (m.span == m.chunk_bytes) n_copies = std::min(n_copies, 2);
+    if (segment_chunks) n_copies = tile_rows(m);
+    Staging staging{0, tile_rows(m) / n_copies, 0};
+    while (1 << staging.log_copies < n_copies) ++staging.log_copies;
+    const int row_bytes =
+        segment_chunks ? std::min(m.row_bytes, segment_chunks * m.chunk_bytes) : m.row_bytes;
+    const int bytes = staging.copy_rows * row_bytes;
+    staging.pitch = round_up(bytes + (m.span > m.chunk_bytes ? 14 : 0), 16) | 16;
+    return staging;
+}
+
 Layout::Layout(int n_teams, int team_warps, int warp_chunks, std::initializer_list<Matrix> matrices)
     : Layout{} {
     this->n_teams = n_teams, this->team_warps = team_warps, this->warp_chunks = warp_chunks;
@@ -44,17 +60,7 @@ Layout::Layout(int n_teams, int team_warps, int warp_chunks, std::initializer_li
 
 Staging Layout::stage(const Matrix& m, int n_rows) {
     if (m.n_out == 0) return {};
-    // The copy engine is slow to take many copies, but rows that lie a multiple of 32 bytes apart
-    // meet in the banks. Copies an odd number of units apart spread them out. Formats that are read
-    // 16 bytes at a time have only two rows in the banks at once.
-    int n_copies = m.quantized ? std::max(std::gcd(m.row_bytes, 128) / 16, 1) : 1;
-    if (m.span == m.chunk_bytes) n_copies = std::min(n_copies, 2);
-    if (n_segments > 1) n_copies = tile_rows(m);
-    Staging staging{0, tile_rows(m) / n_copies, 0};
-    while (1 << staging.log_copies < n_copies) ++staging.log_copies;
-    const int bytes = staging.copy_rows * std::min(m.row_bytes, segment_chunks() * m.chunk_bytes);
-    staging.pitch = round_up(bytes + (m.span > m.chunk_bytes ? 14 : 0), 16) | 16;
-
+    const Staging staging = Staging::of(m, n_segments > 1 ? segment_chunks() : 0);
     team_tiles = std::max(team_tiles, ceil_div(n_rows, tile_rows(m)));
     log_copies = std::max(log_copies, staging.log_copies);
     chunk_scratch = std::max(chunk_scratch, kChunk * (m.quantized ? 2 : 4));

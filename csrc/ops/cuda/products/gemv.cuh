@@ -8,8 +8,6 @@
 // chooses experts, fetches the rows, and adds up the terms that the others leave.
 #pragma once
 
-#include <type_traits>
-
 #include "ops/cuda/hopper.cuh"
 #include "ops/cuda/products/gemv_tile.cuh"
 
@@ -111,8 +109,7 @@ public:
                                              Wait wait) const {
         with_format(strip.matrix.type, [&](auto format) {
             using F = decltype(format);
-            using Tile = std::conditional_t<F::kQuantized, QuantizedTile<F>, FloatTile<F>>;
-            multiply<F, Tile, kChunks, kNormed>(strip, task, wait);
+            multiply<F, TileOf<F>, kChunks, kNormed>(strip, task, wait);
         });
     }
 
@@ -138,11 +135,6 @@ private:
 
     // In the order in which they are filled: the teams take turns.
     __device__ __forceinline__ static Buffer* buffers() { return dynamic_shared<Buffer>(); }
-
-    // Of small numbers, sooner than integers can.
-    __device__ __forceinline__ static int quotient(int n, int divisor) {
-        return int((float(n) + 0.5f) * fast_reciprocal(float(divisor)));
-    }
 
     template <class StripOf, class ExpertOf, class Wait>
     __device__ __forceinline__ void serve_segments(StripOf strip_of, ExpertOf expert_of,

@@ -19,6 +19,9 @@ constexpr int tile_rows(const Matrix& m) { return m.quantized ? kTileRows : kFlo
 // How a matrix's tiles lie in shared memory. Each comes in 2^log_copies copies of consecutive rows,
 // `pitch` apart. Copies move 16-byte units, so each keeps the skew of its first row.
 struct Staging {
+    // For whole rows, or else for a segment of each.
+    static Staging of(const Matrix& m, int segment_chunks = 0);
+
     int log_copies, copy_rows, pitch;
 
     constexpr int tile_bytes() const { return pitch << log_copies; }

@@ -11,13 +11,18 @@ namespace qn::cuda::gemv {
 struct Values {
     float v[8];
 
-    // `size` floats remain from `chunk` on; zeros follow them.
-    __device__ __forceinline__ static Values load(const float* chunk, int size) {
-        const int first = 4 * lane_index();
-        float4 a = {}, b = {};
-        if (first < size) a = at<float4>(chunk + first);
-        if (first + kChunk / 2 < size) b = at<float4>(chunk + first + kChunk / 2);
+    __device__ __forceinline__ static Values of(float4 a, float4 b) {
         return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    }
+
+    // `size` floats remain from `chunk` on; zeros follow them.
+    template <bool kRelaxed = false>
+    __device__ __forceinline__ static Values load(const float* chunk, int size) {
+        const auto four = [&](int first) {
+            const float4* const p = reinterpret_cast<const float4*>(chunk + first);
+            return first >= size ? float4{} : kRelaxed ? load_relaxed(p) : *p;
+        };
+        return of(four(4 * lane_index()), four(4 * lane_index() + kChunk / 2));
     }
 
     // Multiplies by a norm's weights, and returns the sum of squares before that.
@@ -28,9 +33,10 @@ struct Values {
         return squares;
     }
 
-    __device__ __forceinline__ void store(float* chunk) const {
-        at<float4>(chunk + 4 * lane_index()) = make_float4(v[0], v[1], v[2], v[3]);
-        at<float4>(chunk + 4 * lane_index() + kChunk / 2) = make_float4(v[4], v[5], v[6], v[7]);
+    __device__ __forceinline__ void store(float* chunk, int size = kChunk) const {
+        const int first = 4 * lane_index(), second = first + kChunk / 2;
+        if (first < size) at<float4>(chunk + first) = make_float4(v[0], v[1], v[2], v[3]);
+        if (second < size) at<float4>(chunk + second) = make_float4(v[4], v[5], v[6], v[7]);
     }
 };
 

@@ -1,6 +1,8 @@
 // The product of one chunk of a tile's rows with a warp's inputs.
 #pragma once
 
+#include <type_traits>
+
 #include "ops/cuda/products/formats.cuh"
 #include "ops/cuda/products/gemv.h"
 #include "ops/cuda/products/gemv_input.cuh"
@@ -19,15 +21,8 @@ __device__ __forceinline__ float fold(float a, float b, int bit) {
 //   multiply(first, next)  gives this lane's Partials, from the chunks of its first two rows
 //   reduce(partials)       gives the sum of row own_row(), in those lanes that have one
 
-template <class F>
-class QuantizedTile {
-public:
+struct QuantizedRows {
     static constexpr int kRows = kTileRows;
-    using Partials = float2;
-
-    __device__ __forceinline__ static float keep(const Values& x, uint8_t* scratch) {
-        return at<Digits>(scratch).convert(x);
-    }
 
     // Neighbouring rows of the tensor core come from different copies.
     __device__ __forceinline__ static int row(const Staging& s, int which) {
@@ -39,6 +34,16 @@ public:
 
     __device__ __forceinline__ static int own_row(const Staging& s) {
         return lane_index() % 4 < 2 ? row(s, lane_index() % 2) : -1;
+    }
+};
+
+template <class F>
+class QuantizedTile : public QuantizedRows {
+public:
+    using Partials = float2;
+
+    __device__ __forceinline__ static float keep(const Values& x, uint8_t* scratch) {
+        return at<Digits>(scratch).convert(x);
     }
 
     // `size` inputs remain from this chunk on.
@@ -85,21 +90,24 @@ private:
     const Codebooks* const books_;
 };
 
-template <class F>
-class FloatTile {
-public:
+struct FloatRows {
     static constexpr int kRows = kFloatTileRows;
-    using Partials = float4;
-
-    __device__ __forceinline__ static float keep(const Values& x, uint8_t* scratch) {
-        x.store(&at<float>(scratch));
-        return 1;
-    }
 
     __device__ __forceinline__ static int row(const Staging&, int which) { return which; }
 
     __device__ __forceinline__ static int own_row(const Staging&) {
         return lane_index() % 8 == 0 ? lane_index() / 8 : -1;
+    }
+};
+
+template <class F>
+class FloatTile : public FloatRows {
+public:
+    using Partials = float4;
+
+    __device__ __forceinline__ static float keep(const Values& x, uint8_t* scratch) {
+        x.store(&at<float>(scratch));
+        return 1;
     }
 
     __device__ __forceinline__ FloatTile(const uint8_t* scratch, int size, const Codebooks*)
@@ -127,5 +135,8 @@ private:
     float x_[8];
     const int offset_;
 };
+
+template <class F>
+using TileOf = std::conditional_t<F::kQuantized, QuantizedTile<F>, FloatTile<F>>;
 
 }  // namespace qn::cuda::gemv

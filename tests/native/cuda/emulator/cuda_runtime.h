@@ -15,13 +15,15 @@ enum cudaFuncAttribute {
 };
 enum cudaLaunchAttributeID {
     cudaLaunchAttributeProgrammaticStreamSerialization,
-    cudaLaunchAttributeClusterDimension
+    cudaLaunchAttributeClusterDimension,
+    cudaLaunchAttributeCooperative
 };
 enum cudaDeviceAttr {
     cudaDevAttrMultiProcessorCount,
     cudaDevAttrComputeCapabilityMajor,
     cudaDevAttrComputeCapabilityMinor,
     cudaDevAttrMaxSharedMemoryPerBlockOptin,
+    cudaDevAttrCooperativeLaunch,
 };
 
 using cudaStream_t = struct CUstream_st*;
@@ -34,7 +36,7 @@ struct cudaFuncAttributes {
 struct cudaLaunchAttribute {
     cudaLaunchAttributeID id;
     struct {
-        int programmaticStreamSerializationAllowed;
+        int programmaticStreamSerializationAllowed, cooperative;
         dim3 clusterDim;
     } val;
 };
@@ -57,7 +59,7 @@ inline cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { r
 
 // A Hopper with few multiprocessors, so that small inputs already take several waves.
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-    constexpr int kValues[] = {12, 9, 0, 227 * 1024};
+    constexpr int kValues[] = {12, 9, 0, 227 * 1024, 1};
     return *value = kValues[attribute], cudaSuccess;
 }
 
@@ -85,6 +87,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
         const cudaLaunchAttribute& attribute = config->attrs[i];
         if (attribute.id == cudaLaunchAttributeClusterDimension)
             cluster = int(attribute.val.clusterDim.x);
+        if (attribute.id == cudaLaunchAttributeCooperative) cluster = int(config->gridDim.x);
     }
     emulator::run_grid(config->gridDim, config->blockDim, cluster, config->dynamicSmemBytes,
                        [&] { kernel(arguments...); });

@@ -27,7 +27,7 @@ qn_switch_fiber:
 namespace emulator {
 namespace {
 
-constexpr int kWarp = 32, kMaxThreads = 1024, kPoison = 0xff;
+constexpr int kWarp = 32, kMaxThreads = 12 * 1024, kPoison = 0xff;
 constexpr size_t kPage = 4096, kStackBytes = 64 * 1024 + 320;  // staggered over the cache's sets
 
 struct Copy {
@@ -56,7 +56,7 @@ struct Block {
     int n_alive, n_at_barrier[16];
 };
 
-// Those of the running cluster.
+// Those of the running cluster. A cooperative grid counts as one.
 Thread threads[kMaxThreads];
 Warp warps[kMaxThreads / kWarp];
 std::vector<Block> blocks;
@@ -136,7 +136,8 @@ void fail(const char* complaint) {
 void run_grid(dim3 grid, dim3 block, int cluster, size_t shared_bytes,
               const std::function<void()>& kernel) {
     n_threads = int(block.x) * cluster;
-    if (block.x % kWarp || n_threads > kMaxThreads) fail("a cluster must be 1 to 32 whole warps");
+    if (block.x % kWarp || block.x > 1024) fail("a block must be 1 to 32 whole warps");
+    if (n_threads > kMaxThreads) fail("too many blocks must run together");
     if (!grid.x || !grid.y || !grid.z || grid.x % cluster || grid.y > 65535 || grid.z > 65535) {
         fail("the grid has an impossible size");
     }
@@ -181,9 +182,12 @@ void* dynamic_shared() { return shared_of_block(rank()); }
 void barrier(int id, int expected) {
     threads[current].state = Thread::at_barrier;
     threads[current].barrier = id;
-    Block& block = blocks[rank()];
-    if (++block.n_at_barrier[id] == (expected ? expected : block.n_alive)) open_barrier(id);
+    arrive(id, expected ? expected : blocks[rank()].n_alive);
     suspend();
+}
+
+void arrive(int id, int expected) {
+    if (++blocks[rank()].n_at_barrier[id] == expected) open_barrier(id);
 }
 
 void wait_until(const std::function<bool()>& condition) {

@@ -33,6 +33,7 @@ void* shared_of_block(int rank);  // of this cluster
 
 // n_threads = 0 stands for all that have not ended.
 void barrier(int id, int n_threads);
+void arrive(int id, int n_threads);
 void cluster_barrier();
 
 void wait_until(const std::function<bool()>& condition);

@@ -74,6 +74,8 @@ inline void copy_bytes(void* shared, const void* global, int bytes, Barrier& bar
     barrier.land(bytes);
 }
 
+inline void prefetch_bytes(const void*, int) {}
+
 struct TileMap {
     const void* data;
     int64_t n_rows, row_bytes;

@@ -98,6 +98,20 @@ inline uint32_t shared_address(const void* p) {
 }
 
 inline uint4 load_once(const void* p) { return *static_cast<const uint4*>(p); }
+template <class T>
+T load_relaxed(const T* p) {
+    return *p;
+}
+
+inline uint64_t n_relaxed_stores = 0;
+inline void store_relaxed(float* p, float x) { *p = x, ++n_relaxed_stores; }
+
+inline void yield() {
+    emulator::wait_until([seen = n_relaxed_stores] { return n_relaxed_stores != seen; });
+}
+
+inline uint64_t clock_ns() { return 0; }
+
 inline void prefetch_l2(const void*) {}
 
 template <int kBytes = 16>
@@ -118,6 +132,8 @@ void cp_async_wait() {
 }
 
 inline void sync_group(int id, int n_threads) { emulator::barrier(id, n_threads); }
+
+inline void arrive_at_group(int id, int n_threads) { emulator::arrive(id, n_threads); }
 
 inline void ldmatrix(uint32_t (&r)[4], const void* row) {
     emulator::collective(emulator::LoadMatrices<false>{r, row});

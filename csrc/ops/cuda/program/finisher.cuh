@@ -1,0 +1,102 @@
+// The warps that add up a product's terms, in a fixed order, and post the results. A thread takes
+// a row at a time, and has all but the terms in hand before they come.
+#pragma once
+
+#include "ops/cuda/float4.cuh"
+#include "ops/cuda/products/choice.cuh"
+#include "ops/cuda/program/block.cuh"
+
+namespace qn::cuda::program {
+
+class Finisher {
+public:
+    static constexpr int kThreads = kFinishers * kWarp;
+
+    __device__ __forceinline__ Finisher(const Task& task, int thread, int half)
+        : task_(task),
+          thread_(thread),
+          half_(half),
+          n_rows_(task.n_rows),
+          n_columns_(task.n_columns()),
+          pitch_(task.pitch),
+          tile_rows_(task.strips[0].tile_rows),
+          mail_(opaque_pointer(task.mail + half)),
+          y_(opaque_pointer(task.y)) {}
+
+    // While the multipliers work, shared memory is slow to answer: what can be is read before.
+    __device__ __forceinline__ void run() const {
+        const bool has_norm = task_.norm, is_up = task_.kind == Work::kExpertsUp;
+        const int n_in = opaque(task_.n_in);
+        const float eps = task_.eps;
+        // A product with a residual has no more rows than there are threads.
+        const Source source = task_.residual;
+        const bool has_residual = source.data && thread_ < n_rows_;
+        const float* const residual = source.data + (source.is_mail ? half_ : 0) + thread_;
+        const auto read_residual = [&] { return has_residual ? load_relaxed(residual) : 0; };
+        float addend = read_residual();
+        meet(kInputsReady);
+
+        if (n_rows_ == 0) return meet(kTermsReady);
+        const float factor = has_norm ? rms_factor(total(shared().squares), n_in, eps) : 1;
+        if (is_up) {
+            // Each tile of gate is followed by that of up.
+            const float weight = factor * expert_weight();
+            const int apart = opaque(tile_rows_ * pitch_);
+            finish(thread_ + (thread_ & -tile_rows_), 2 * kThreads, [&](const float* terms) {
+                return silu(factor * total(terms)) * (weight * total(terms + apart));
+            });
+        } else {
+            if (__any_sync(kAllLanes, __float_as_uint(addend) == kNoMail))
+                addend = await(read_residual, source.is_mail);
+            finish(thread_, kThreads,
+                   [&](const float* terms) { return addend + factor * total(terms); });
+        }
+    }
+
+private:
+    template <class Result>
+    __device__ __forceinline__ void finish(int first_sum, int step, Result result) const {
+        int terms = opaque(first_sum * pitch_);
+        meet(kTermsReady);
+#pragma unroll 1
+        for (int row = thread_; row < n_rows_; row += kThreads, terms += step * pitch_) {
+            const float value = result(shared().terms + terms);
+            post(mail_ + row, value);
+            if (y_) y_[row] = value;
+        }
+    }
+
+    // The fetcher has chosen the experts by the time that their weights come.
+    __device__ __forceinline__ float expert_weight() const {
+        if (task_.slot < 0) {
+            const float* const logit = task_.shared_logit + half_;
+            return sigmoid(await([&] { return load_relaxed(logit); }));
+        }
+        shared().fetched[task_.first_piece].wait(0);
+        const Choice choice = weigh(shared().shortlist.ranked, task_.n_used, 0);
+        return __shfl_sync(kAllLanes, choice.value, task_.slot);
+    }
+
+    // Of one float for each column.
+    __device__ __forceinline__ float total(const float* terms) const {
+        const auto four = [&](int i) {
+            return i + 4 <= n_columns_ ? at<float4>(terms + i) : float4{};
+        };
+        float4 sum = four(0) + four(4);
+        if (n_columns_ != 8) {
+            static_assert(kMultipliers == 24);
+            const auto last = [&](int i) {
+                return i <= n_columns_ % 4 ? terms[n_columns_ - i] : 0;
+            };
+            sum = (sum + make_float4(last(1), last(2), last(3), 0)) +
+                  ((four(8) + four(12)) + (four(16) + four(20)));
+        }
+        return (sum.x + sum.y) + (sum.z + sum.w);
+    }
+
+    const Task& task_;
+    const int thread_, half_, n_rows_, n_columns_, pitch_, tile_rows_;
+    float *const mail_, *const y_;
+};
+
+}  // namespace qn::cuda::program

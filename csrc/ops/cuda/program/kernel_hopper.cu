@@ -1,0 +1,64 @@
+// A program's kernel: one block on each multiprocessor, whose warps go through the stages in four
+// roles: multipliers, finishers, an usher and a fetcher.
+#include "ops/cuda/program/fetcher.cuh"
+#include "ops/cuda/program/finisher.cuh"
+#include "ops/cuda/program/multiplier.cuh"
+#include "ops/cuda/program/set_up.cuh"
+#include "ops/cuda/program/usher.cuh"
+
+namespace qn::cuda::program {
+namespace {
+
+__device__ __forceinline__ void multiply(int n_stages, int warp) {
+    meet(kTermsReady);
+    wait_for_inputs();
+#pragma unroll 1
+    for (int stage = 0; stage < n_stages; ++stage) {
+        if (const Seat& seat = seating(stage).seats[warp]; seat.is_delta_net) {
+            update_part(stage, team_of(warp), seat.key_head);
+        } else {
+            take_seat(stage, warp);
+        }
+    }
+}
+
+__device__ __forceinline__ void finish(const Program& program, int thread) {
+    meet(kTermsReady);
+    wait_for_inputs();
+    const int half = __ldcg(program.halves + blockIdx.x);
+#pragma unroll 1
+    for (int stage = 0; stage < program.n_stages; ++stage) {
+        if (const Task& task = shared().tasks[stage]; task.kind == Work::kDeltaNet) {
+            finish_part(task, thread / kWarp, half);
+        } else {
+            Finisher(task, thread, half).run();
+        }
+        shared().finished[stage].arrive();
+    }
+}
+
+__global__ void __launch_bounds__(kWarps* kWarp, 1)
+    program_kernel(const __grid_constant__ Program program) {
+    start_next_grid();
+    const int warp = uniform(warp_index());
+    set_up(program, warp);
+    if (warp < kMultipliers) {
+        multiply(program.n_stages, warp);
+    } else if (warp < kMultipliers + kFinishers) {
+        finish(program, int(threadIdx.x) - kMultipliers * kWarp);
+    } else if (warp == kMultipliers + kFinishers) {
+        usher(program);
+    } else {
+        Fetcher().run(program.n_stages);
+    }
+}
+
+}  // namespace
+
+void launch(const Program& program, void* stream) {
+    Grid grid{current_gpu().n_sms, kWarps * kWarp, sizeof(Shared)};
+    grid.is_cooperative = true;  // blocks wait for each other, so all must run at once
+    cuda::launch(program_kernel, grid, stream, program);
+}
+
+}  // namespace qn::cuda::program

@@ -7,6 +7,9 @@
 
 #include "ops/cuda/counters.h"
 #include "random_matrix.h"
+#ifndef QN_EMULATED
+#include "runtime/cuda/handles.h"
+#endif
 
 namespace qn::cuda {
 namespace {
@@ -232,6 +235,29 @@ const Types kLight{kQ4, kQ4, kF32, kQ4, kQ4, kQ4, kQ4}, kHeavy{kQ6, kQ4, kF32, k
 
 const Check full_size("programs: full size",
                       [] { check_stack("80B", k80B, {kLight, kHeavy, kLowBit}, {18}, 3); });
+
+// Two programs that each got some of the multiprocessors would wait for ever.
+const Check streams("programs: streams that compete", [] {
+    if (!runs_programs()) return;
+    Types unlike;
+    unlike.up = kQ6;
+    const std::vector<Types> layers{{}, unlike, {}};
+    const Stack stacks[] = {{{}, layers}, {{}, layers}, {{}, layers}};
+    std::vector<std::pair<Stream, GraphExec>> runs;
+    for (const Stack& stack : stacks) {
+        Stream stream = make_stream();
+        GraphExec steps = capture(stream.get(), [&] {
+            for (int i = 0; i < 8; ++i) stack.step(true, stream.get());
+        });
+        runs.emplace_back(std::move(stream), std::move(steps));
+    }
+    check(cudaDeviceSynchronize(), "fill the stacks");
+    for (int i = 0; i < 50; ++i) {
+        for (const auto& [stream, steps] : runs)
+            check(cudaGraphLaunch(steps.get(), stream.get()), "launch the steps");
+    }
+    expect("they all end", cudaDeviceSynchronize() == cudaSuccess);
+});
 
 const Benchmark layers("programs: layers of one token", [] {
     constexpr int kLayers = 4;  // more than L2 holds

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <set>
 
 namespace qn {
 namespace {
@@ -59,10 +60,14 @@ std::vector<std::string> describe_ops(const Engine& engine, const std::vector<in
     };
     std::vector<Total> totals;
     std::map<std::string, int> calls_by_name;
-    for (size_t i = 0; i < engine.measured().size(); ++i) {
+    // A declined phase has no nodes. Launches do not tell, as one may serve several phases.
+    std::set<int> served;
+    for (const Builder::Node& node : engine.builder()->nodes()) {
+        if (node.kind != Builder::Kind::view) served.insert(node.phase);
+    }
+    for (const int i : served) {
         const Builder::Phase& phase = engine.builder()->phases()[i];
         const Measured& measured = engine.measured()[i];
-        if (measured.launches == 0) continue;  // declined
         auto total = std::find_if(totals.begin(), totals.end(), [&](const Total& t) {
             return t.phase->name == phase.name && t.phase->device->name == phase.device->name &&
                    std::string(t.phase->tier) == phase.tier;

@@ -10,12 +10,13 @@ import qwen3next_ggml as qn
 from qwen3next_ggml._native import Context, ContextOptions
 from qwen3next_ggml.selftest import reference
 from qwen3next_ggml.selftest.device import LOW_BIT, Q4_K_M
+from qwen3next_ggml.selftest.random_model import random_tensors
 from qwen3next_ggml.selftest.weights import load_weights
 
 from ..engines import THREADS, logits_of, open_model
-from ..models import make_model, random_tokens
+from ..models import Draft, random_tokens
 
-LAYERS = 8
+LAYERS, IN_RAM = 8, 2
 TOKENS = random_tokens(24)
 FILES = {
     "Q4_K_M": {"types": Q4_K_M},
@@ -35,7 +36,12 @@ def hopper(gpu):
 @pytest.fixture(scope="module", params=FILES)
 def path(request, gpu, tmp_path_factory):
     sizes = {"layers": LAYERS, "attention_interval": 4, "experts": 12, "experts_used": 4}
-    return make_model(tmp_path_factory.mktemp("model") / "m.gguf", **sizes, **FILES[request.param])
+    draft = Draft.random(**sizes, **FILES[request.param])
+    # The CPU rounds the inputs of quantised weights to 8 bits, which would hide the GPU's errors.
+    for name, floats in random_tensors(draft.shapes).items():
+        if re.match(rf"blk\.[0-{IN_RAM - 1}]\.ffn_\w+_(exps|shexp)", name):
+            draft.tensors[name] = floats
+    return draft.write(tmp_path_factory.mktemp("model") / "m.gguf")
 
 
 def test_a_token_takes_few_launches_and_each_op_is_timed(path, hopper):
@@ -47,14 +53,16 @@ def test_a_token_takes_few_launches_and_each_op_is_timed(path, hopper):
         context.eval([1])
         ops = context.report()["ops"]
     assert sum(op["launches"] for op in ops) <= 2 * LAYERS
-    assert all(0 < op["seconds"] < 0.1 for op in ops if op["name"] == "experts_up")
+    calls = {op["name"]: op["calls"] for op in ops}
+    assert (calls["experts_up"], calls["delta_net"]) == (LAYERS, LAYERS * 3 // 4)
+    assert all(0 < op["seconds"] < 0.1 for op in ops)
 
 
 @pytest.mark.parametrize("placement", ["whole", "experts in RAM", "two stages"])
 def test_decoding_matches_the_reference(path, hopper, placement):
     options = {
         "whole": {},
-        "experts in RAM": {"n_cpu_moe": 2},
+        "experts in RAM": {"n_cpu_moe": IN_RAM},
         "two stages": {"device": [hopper, hopper], "tensor_split": [1, 1]},
     }
     expected = reference.Model(load_weights(path)).eval(TOKENS)

@@ -10,8 +10,9 @@ namespace qn::cuda::program {
 // one piece for each slot. In experts_up, units of gate and of up take turns.
 struct Task : Work {
     Strip strips[2];
-    int n_rows, n_units, first_piece;
-    int slot;  // whose routed expert experts_up takes, or else -1
+    int n_rows, n_units;
+    int slot;                   // whose routed expert experts_up takes, or else -1
+    int key_heads[kFinishers];  // of a delta net's parts
 
     __device__ int n_pieces() const { return n_units * n_slots; }
 
@@ -35,16 +36,13 @@ struct alignas(16) Position {
     int bytes, piece, term, end_piece;
 };
 
-// A multiplier's share of a stage. Pointers are to its chunk of the input.
+// A multiplier's share of a product. Pointers are to its chunk of the input.
 struct alignas(16) Seat {
-    bool is_delta_net, converts, multiplies, is_quantized, is_mail;
+    bool converts, multiplies, is_quantized, is_mail;
     uint8_t strip, type, column;
     bool follows_delta_net, keeps_normed;
-    int16_t size;  // of the input, from this chunk on
-    union {
-        int input;     // in Shared::inputs
-        int key_head;  // of a delta net, which needs no other field
-    };
+    int16_t size;           // of the input, from this chunk on
+    int input;              // in Shared::inputs
     const float *x, *norm;  // the norm's weights, or after a delta net its squares
     Position walk, step;
 };
@@ -66,18 +64,16 @@ struct DeltaInputs {
 
 struct Shared {
     uint8_t weights[kWeightBytes];
-    union alignas(16) {
-        uint8_t inputs[kInputBytes];
-        DeltaInputs delta_inputs[kFinishers];
-    };
+    alignas(16) uint8_t inputs[kInputBytes];
+    DeltaInputs delta_inputs[kFinishers];
     float terms[kTerms];
     alignas(16) float units[kMultipliers], squares[kMultipliers];  // of each column's input
     Seating seatings[2];                                           // of even and odd stages
     Codebooks books;
     Shortlist shortlist;
-    // A piece's weights have come; a stage's results are posted. No barrier is used twice, so none
-    // has a phase to keep track of.
-    Barrier fetched[kMaxPieces], finished[kMaxStages];
+    // A product's weights are all asked for; a piece has come; a stage's results are posted. No
+    // barrier is used twice, so none has a phase to keep track of.
+    Barrier asked[kMaxStages], fetched[kMaxPieces], finished[kMaxStages];
     Task tasks[kMaxStages];
     DeltaArgs delta_nets[kMaxDeltaNets];
     int half;  // of the mailroom; there once the first stage's terms are
@@ -90,7 +86,7 @@ __device__ __forceinline__ Shared& shared() { return *dynamic_shared<Shared>(); 
 __device__ __forceinline__ Seating& seating(int stage) { return shared().seatings[stage & 1]; }
 
 // Multipliers and finishers meet twice in each stage. The usher joins them the second time.
-enum Meeting { kInputsReady = 1, kTermsReady };
+enum Meeting { kInputsReady = 1, kTermsReady, kMeetingsEnd };
 
 __device__ __forceinline__ void meet(Meeting why) {
     sync_group(why, (kMultipliers + kFinishers + (why == kTermsReady)) * kWarp);
@@ -100,6 +96,21 @@ __device__ __forceinline__ void meet(Meeting why) {
 __device__ __forceinline__ void pass_by_inputs() {
     __syncwarp();
     arrive_at_group(kInputsReady, (kMultipliers + kFinishers) * kWarp);
+}
+
+// Multipliers tell the fetcher that they have left a stage. Its finishers imply as much, but
+// racecheck follows no chain of barriers. They wait for `asked`, which keeps the multipliers within
+// five stages of the fetcher, so a few barriers can take turns.
+__device__ __forceinline__ int exit_of(int stage) { return kMeetingsEnd + (stage & 7); }
+
+__device__ __forceinline__ void leave(int stage) {
+    __syncwarp();
+    arrive_at_group(exit_of(stage), (kMultipliers + 1) * kWarp);
+}
+
+__device__ __forceinline__ void see_off(int stage) {
+    __syncwarp();
+    sync_group(exit_of(stage), (kMultipliers + 1) * kWarp);
 }
 
 // ---- Mail ----

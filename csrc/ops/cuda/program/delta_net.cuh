@@ -54,7 +54,7 @@ __device__ __forceinline__ void push_conv(const DeltaArgs& args) {
 }
 
 // The team's first half fetches an element of q and of v, and its second half of k and of z.
-__device__ __noinline__ inline void update_part(int stage, int team, int key_head) {
+__device__ __noinline__ inline void update_part(int stage, int team) {
     const Task& task = shared().tasks[stage];
     const DeltaArgs& args = shared().delta_nets[task.delta_net];
     const int thread = threadIdx.x % kTeamThreads;
@@ -65,7 +65,7 @@ __device__ __noinline__ inline void update_part(int stage, int team, int key_hea
 
     StateRows<kDeltaDim, 1> state(args.state + part * kPartRows * kDeltaDim, thread);
     const int side = thread / kDeltaDim, element = thread % kDeltaDim, row = thread % kPartRows;
-    const int qk_channel = side * heads.key_width() + key_head * kDeltaDim + element;
+    const int qk_channel = side * heads.key_width() + task.key_heads[team] * kDeltaDim + element;
     const int value = part * kPartRows + row, v_channel = 2 * heads.key_width() + value;
     ConvChannel qk_conv{{args, 0, qk_channel}}, v_conv{{args, 0, v_channel}};
     qk_conv.load(args.net, qk_channel), v_conv.load(args.net, v_channel);

@@ -17,6 +17,7 @@ public:
             retire(stage < n_stages ? before_last : stage - 1);
             if (stage == n_stages) return;
             fetch(shared().tasks[stage]);
+            shared().asked[stage].arrive();
             before_last = last_, last_ = stage;
         }
     }
@@ -26,12 +27,18 @@ private:
     // early, may only fill a window. Experts are awaited, and have no such limit.
     static constexpr int kWaveBytes = 20000, kWindowBytes = 48000;
 
-    // Waits for the stages up to `last`. The stage after a delta net has had mail from all of its
-    // parts, which have therefore read the conv's state.
+    // Waits for the stages up to `last`.
+    __device__ __forceinline__ void outlast(int last) {
+#pragma unroll 1
+        for (; n_ended_ <= last; ++n_ended_) see_off(n_ended_), shared().finished[n_ended_].wait(0);
+    }
+
+    // The stage after a delta net has had mail from all of its parts, which have therefore read the
+    // conv's state.
     __device__ __forceinline__ void retire(int last) {
 #pragma unroll 1
         for (; n_retired_ <= last; ++n_retired_) {
-            shared().finished[n_retired_].wait(0);
+            outlast(n_retired_);
             const Task& before = shared().tasks[max(n_retired_ - 1, 0)];
             if (before.kind == Work::kDeltaNet) push_conv(shared().delta_nets[before.delta_net]);
         }
@@ -73,8 +80,9 @@ private:
         }
 #pragma unroll 1
         for (int turn = 0; turn < n_pieces; turn += wave) {
-            if (lane >= turn && lane < min(turn + wave, n_pieces)) {
-                if (evicts) shared().finished[last_].wait(0);
+            const bool has_turn = lane >= turn && lane < min(turn + wave, n_pieces);
+            if (__any_sync(kAllLanes, has_turn && evicts)) outlast(last_);
+            if (has_turn) {
                 if (piece >= window) shared().fetched[piece - window].wait(0);
                 copy(to, from, bytes, strip, shared().fetched[piece]);
             }
@@ -93,7 +101,7 @@ private:
             copy_bytes(to, from, min(bytes, each), barrier);
     }
 
-    int n_fetched_ = 0, n_retired_ = 0;
+    int n_fetched_ = 0, n_ended_ = 0, n_retired_ = 0;
     int last_ = -1, last_bytes_ = 0;  // the product before this one, and its weights
     const float* ranked_ = nullptr;
 };

@@ -24,7 +24,7 @@ public:
           y_(opaque_pointer(task.y)) {}
 
     // While the multipliers work, shared memory is slow to answer: what can be is read before.
-    __device__ __forceinline__ void run() const {
+    __device__ __forceinline__ void run(Barrier& asked) const {
         const bool has_norm = task_.norm, is_up = task_.kind == Work::kExpertsUp;
         const int n_in = opaque(task_.n_in);
         const float eps = task_.eps;
@@ -36,6 +36,7 @@ public:
         float addend = read_residual();
         meet(kInputsReady);
 
+        asked.wait(0);
         if (n_rows_ == 0) return meet(kTermsReady);
         const float factor = has_norm ? rms_factor(total(shared().squares), n_in, eps) : 1;
         if (is_up) {
@@ -66,13 +67,12 @@ private:
         }
     }
 
-    // The fetcher has chosen the experts by the time that their weights come.
+    // The fetcher has chosen the experts before it asks for their weights.
     __device__ __forceinline__ float expert_weight() const {
         if (task_.slot < 0) {
             const float* const logit = task_.shared_logit + half_;
             return sigmoid(await([&] { return load_relaxed(logit); }));
         }
-        shared().fetched[task_.first_piece].wait(0);
         const Choice choice = weigh(shared().shortlist.ranked, task_.n_used, 0);
         return __shfl_sync(kAllLanes, choice.value, task_.slot);
     }

@@ -14,11 +14,12 @@ __device__ __forceinline__ void multiply(int n_stages, int warp) {
     wait_for_inputs();
 #pragma unroll 1
     for (int stage = 0; stage < n_stages; ++stage) {
-        if (const Seat& seat = seating(stage).seats[warp]; seat.is_delta_net) {
-            update_part(stage, team_of(warp), seat.key_head);
+        if (shared().tasks[stage].kind == Work::kDeltaNet) {
+            update_part(stage, team_of(warp));
         } else {
             take_seat(stage, warp);
         }
+        leave(stage);
     }
 }
 
@@ -26,12 +27,13 @@ __device__ __forceinline__ void finish(const Program& program, int thread) {
     meet(kTermsReady);
     wait_for_inputs();
     const int half = __ldcg(program.halves + blockIdx.x);
+    if (thread == 0) shared().half = half;
 #pragma unroll 1
     for (int stage = 0; stage < program.n_stages; ++stage) {
         if (const Task& task = shared().tasks[stage]; task.kind == Work::kDeltaNet) {
             finish_part(task, thread / kWarp, half);
         } else {
-            Finisher(task, thread, half).run();
+            Finisher(task, thread, half).run(shared().asked[stage]);
         }
         shared().finished[stage].arrive();
     }

@@ -59,7 +59,8 @@ __device__ __forceinline__ void set_up(const Program& program, int warp) {
     // A warp initialises one barrier at a time, so all take a few.
     if (lane_index() == 0) {
         for (int i = warp; i < kMaxPieces; i += kWarps) shared().fetched[i].init(1);
-        if (warp < kMaxStages) shared().finished[warp].init(kFinishers * kWarp);
+        if (warp < kMaxStages)
+            shared().asked[warp].init(kWarp), shared().finished[warp].init(kFinishers * kWarp);
         publish_to_copy_engine();
     }
     if (program.books) copy_codebooks(program.books, &at<uint8_t>(&shared().books));

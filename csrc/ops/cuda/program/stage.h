@@ -14,7 +14,7 @@ inline constexpr int kMaxStages = 28, kMaxDeltaNets = 4;
 // A piece is one tile of one matrix, with whole rows.
 inline constexpr int kMaxPieces = 160, kMaxStagePieces = 32;
 // A block's shared memory.
-inline constexpr int kWeightBytes = 181 << 10, kInputBytes = 12 << 10, kTerms = 1920;
+inline constexpr int kWeightBytes = 180 << 10, kInputBytes = 12 << 10, kTerms = 1920;
 
 // The delta net's state is dealt out in parts, each some rows of one head.
 inline constexpr int kDeltaDim = 128, kPartRows = 32, kHeadParts = kDeltaDim / kPartRows;

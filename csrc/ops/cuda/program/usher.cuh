@@ -15,7 +15,6 @@ __device__ __forceinline__ Seat seat_of(const Task& task, int warp, int first_pi
     const int which = slot == task.n_slots - 1, first = chunk * kChunk;
     const Strip& strip = task.strips[which];
     Seat seat;
-    seat.is_delta_net = false;
     seat.converts = group == 0;
     seat.multiplies = group < min(task.n_groups, task.n_units);
     seat.is_quantized = strip.is_quantized();
@@ -53,16 +52,13 @@ __device__ __forceinline__ void lay_seats(int stage, int first_piece, int half) 
     const int lane = lane_index();
     if (task.kind == Work::kDeltaNet) {
         const DeltaArgs& args = shared().delta_nets[task.delta_net];
-        if (lane < kMultipliers) {
-            seating.seats[lane].is_delta_net = true;
-            seating.seats[lane].key_head = args.heads.key_head(part_of(team_of(lane)) / kHeadParts);
-        }
+        if (lane < kFinishers)
+            task.key_heads[lane] = args.heads.key_head(part_of(lane) / kHeadParts);
         return prefetch_delta_net(args);
     }
     if (task.norm) prefetch_share(task.norm, task.n_in);
     const Seat seat = seat_of(task, min(lane, kMultipliers - 1), first_piece, half);
     if (lane < kMultipliers) seating.seats[lane] = seat;
-    if (lane == 0) task.first_piece = first_piece;
 #pragma unroll 1
     for (int i = task.n_slots == 1; i < 2; ++i) {
         const Strip& strip = task.strips[i];
@@ -88,7 +84,6 @@ __device__ __forceinline__ void usher(const Program& program) {
         if (stage == 0) {
             wait_for_inputs();
             half = __ldcg(own_half);
-            if (lane_index() == 0) shared().half = half;
             empty_half(program.mail + Mailroom::kFloats - half);
         }
         if (stage >= 0 && blockIdx.x == 0 && lane_index() == 0 && shared().tasks[stage].stamp)

@@ -98,9 +98,9 @@ __device__ __forceinline__ void pass_by_inputs() {
     arrive_at_group(kInputsReady, (kMultipliers + kFinishers) * kWarp);
 }
 
-// Multipliers tell the fetcher that they have left a stage. Its finishers imply as much, but
-// racecheck follows no chain of barriers. They wait for `asked`, which keeps the multipliers within
-// five stages of the fetcher, so a few barriers can take turns.
+// Multipliers tell the fetcher that they have left a stage. `finished` implies as much, but
+// racecheck follows no chain of barriers. A few barriers can take turns at this: finishers wait for
+// `asked`, which keeps the multipliers within five stages of the fetcher.
 __device__ __forceinline__ int exit_of(int stage) { return kMeetingsEnd + (stage & 7); }
 
 __device__ __forceinline__ void leave(int stage) {

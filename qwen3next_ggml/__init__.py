@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from .errors import ContextFullError, DeviceError, Error, ModelFileError, SessionFileError
 
 if TYPE_CHECKING:
-    from ._generation import Stream
-    from ._hub import download
+    from ._engine.generation import Stream
+    from ._engine.placement import devices
+    from ._engine.reply import Reply, Timings
     from ._native import Device, ModelInfo
-    from ._placement import devices
-    from ._reply import Reply, Timings
+    from .gguf.hub import download
     from .model import Model
     from .session import Session
 
@@ -39,19 +39,19 @@ _HOMES = {
     "Device": "_native",
     "Model": "model",
     "ModelInfo": "_native",
-    "Reply": "_reply",
+    "Reply": "_engine.reply",
     "Session": "session",
-    "Stream": "_generation",
-    "Timings": "_reply",
-    "devices": "_placement",
-    "download": "_hub",
+    "Stream": "_engine.generation",
+    "Timings": "_engine.reply",
+    "devices": "_engine.placement",
+    "download": "gguf.hub",
 }
 _SUBMODULES = ("gguf", "ops")
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return importlib.import_module("._version", __name__).version()
+        return importlib.import_module("._base.version", __name__).version()
     if name in _SUBMODULES:
         return importlib.import_module(f".{name}", __name__)
     if name in _HOMES:

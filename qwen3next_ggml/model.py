@@ -11,23 +11,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from . import _checks, _native, _placement, _sampling
-from ._batch import run_batch
-from ._choices import KERNELS, KV_TYPES, MAX_THREADS
-from ._cores import default_threads
-from ._generation import Generation, Options, Pieces, TextSource, check_names
+from . import _native
+from ._base import checks
+from ._base.choices import KERNELS, KV_TYPES, MAX_THREADS
+from ._base.cores import default_threads
+from ._engine import placement, sampling
+from ._engine.batch import run_batch
+from ._engine.generation import Generation, Options, Pieces, TextSource, check_names
+from ._engine.reply import Reply
+from ._engine.sequence import Progress, TokenSequence
 from ._native import ContextOptions, ModelInfo
-from ._prompts import Prompt, Prompter, TemplateOptions
-from ._reply import Reply
-from ._state.sequence import Progress, TokenSequence
-from .chat import Message
+from ._text.prompts import Prompt, Prompter, TemplateOptions
+from ._text.templates import Message
 from .errors import DeviceError, ModelFileError
 from .session import Session
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_log = logging.getLogger(__package__)
+_log = logging.getLogger("qwen3next_ggml")
 
 MAX_SLOTS = 1024  # in one native context
 LONGEST_CONTEXT = 262_144  # of any published model; what fitting assumes for n_ctx=0
@@ -57,14 +59,14 @@ class Model(TextSource):
         progress: Progress | None = None,
     ) -> None:
         self.path = Path(os.fsdecode(path))
-        n_cpu_moe = -1 if n_cpu_moe == "auto" else _checks.integer("n_cpu_moe", n_cpu_moe, 0)
+        n_cpu_moe = -1 if n_cpu_moe == "auto" else checks.integer("n_cpu_moe", n_cpu_moe, 0)
         n_threads = default_threads() if n_threads is None else n_threads
         shares = () if tensor_split is None else tensor_split
-        devices = _placement.device_list(device, rpc or ())
+        devices = placement.device_list(device, rpc or ())
         context = ContextOptions(
             n_ctx=LONGEST_CONTEXT,
-            n_ubatch=_placement.default_ubatch(devices, experts_in_ram=n_cpu_moe != 0),
-            n_threads=_checks.integer("n_threads", n_threads, 1, MAX_THREADS),
+            n_ubatch=placement.default_ubatch(devices, experts_in_ram=n_cpu_moe != 0),
+            n_threads=checks.integer("n_threads", n_threads, 1, MAX_THREADS),
         )
         self._checkpoint_bytes = _checkpoint_budget(checkpoint_bytes)
         self._progress = progress
@@ -72,20 +74,20 @@ class Model(TextSource):
             self._native = _native.Model(
                 self.path,
                 devices=",".join(devices),
-                kernels=_checks.choice("kernels", kernels, KERNELS),
+                kernels=checks.choice("kernels", kernels, KERNELS),
                 context=_override(context, LONGEST_CONTEXT, n_ctx, n_ubatch, type_k, type_v),
-                tensor_split=[_checks.number("tensor_split", share, 0) for share in shares],
-                n_gpu_layers=_checks.integer("n_gpu_layers", n_gpu_layers, -1),
+                tensor_split=[checks.number("tensor_split", share, 0) for share in shares],
+                n_gpu_layers=checks.integer("n_gpu_layers", n_gpu_layers, -1),
                 n_cpu_moe=n_cpu_moe,
                 progress=functools.partial(progress, "load") if progress else None,
             )
         except ModelFileError as error:
             raise ModelFileError(_diagnose(self.path) or str(error)) from None
         self.info: ModelInfo = self._native.info
-        placed = _placement.default_ubatch(self.info.devices.split(","), self.info.n_cpu_moe > 0)
+        placed = placement.default_ubatch(self.info.devices.split(","), self.info.n_cpu_moe > 0)
         context = replace(context, n_ubatch=min(placed, context.n_ubatch))
         self._options = _override(context, self.info.n_ctx_train, n_ctx, n_ubatch, type_k, type_v)
-        super().__init__(Prompter(self._native), _sampling.defaults(self._native.metadata))
+        super().__init__(Prompter(self._native), sampling.defaults(self._native.metadata))
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._sessions_lock = threading.Lock()
         self._idle: collections.deque[Session] = collections.deque(maxlen=1)
@@ -117,7 +119,7 @@ class Model(TextSource):
         """As `generate` for each prompt, with up to `n_parallel` of them decoded in one step."""
         if isinstance(prompts, str):
             raise TypeError("prompts must be a list of prompts, not one string")
-        n_parallel = _checks.integer("n_parallel", n_parallel, 1)
+        n_parallel = checks.integer("n_parallel", n_parallel, 1)
         generations = [self._generation(prompt, options) for prompt in prompts]
         width = min(n_parallel, len(generations), self._options.n_ubatch, MAX_SLOTS - 1)
         while width and not self._run_batch(generations, width):
@@ -193,7 +195,7 @@ class Model(TextSource):
         budget = self._checkpoint_bytes if budget is None else _checkpoint_budget(budget)
         if interval is None:
             interval = max(CHECKPOINT_INTERVAL, options.n_ubatch)
-        interval = _checks.integer("checkpoint_interval", interval, 1)
+        interval = checks.integer("checkpoint_interval", interval, 1)
         context = _native.Context(self._native, options)
         return TokenSequence(context, options.n_slots - 1, budget, interval, self._progress)
 
@@ -208,18 +210,18 @@ def _override(
 ) -> ContextOptions:
     """`options`, with those that the caller gave checked and put in."""
     if n_ctx is not None:
-        options = replace(options, n_ctx=_checks.integer("n_ctx", n_ctx, 0) or n_ctx_train)
+        options = replace(options, n_ctx=checks.integer("n_ctx", n_ctx, 0) or n_ctx_train)
     if n_ubatch is not None:
-        options = replace(options, n_ubatch=_checks.integer("n_ubatch", n_ubatch, 1))
+        options = replace(options, n_ubatch=checks.integer("n_ubatch", n_ubatch, 1))
     if type_k is not None:
-        options = replace(options, type_k=_checks.choice("type_k", type_k, KV_TYPES))
+        options = replace(options, type_k=checks.choice("type_k", type_k, KV_TYPES))
     if type_v is not None:
-        options = replace(options, type_v=_checks.choice("type_v", type_v, KV_TYPES))
+        options = replace(options, type_v=checks.choice("type_v", type_v, KV_TYPES))
     return options
 
 
 def _checkpoint_budget(checkpoint_bytes: int) -> int:
-    return _checks.integer("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
+    return checks.integer("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
 
 
 def _diagnose(path: Path) -> str | None:

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _checks, _native
-from ._generation import Generation, Options, Pieces, TextSource
-from ._prompts import Prompt, Prompter
-from ._reply import Reply
-from ._state import file
-from ._state.checkpoints import RECENT
-from ._state.sequence import TokenSequence, check_room
-from ._tokenizer import token_ids
+from . import _native
+from ._base import checks
+from ._engine import session_file
+from ._engine.checkpoints import RECENT
+from ._engine.generation import Generation, Options, Pieces, TextSource
+from ._engine.reply import Reply
+from ._engine.sequence import TokenSequence, check_room
+from ._text.prompts import Prompt, Prompter
+from ._text.tokenizer import token_ids
 from .errors import Error
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class Session(TextSource):
                 out = _native.allocate(n_vocab, np.float32)
                 sequence.append(ids[0], out)
                 return out
-            mode = _checks.choice("logits", logits, ("last", "all"))
+            mode = checks.choice("logits", logits, ("last", "all"))
             length = len(sequence.tokens)
             check_room(length + len(ids), self.n_ctx)
             out = _native.allocate((len(ids), n_vocab) if mode == "all" else n_vocab, np.float32)
@@ -94,7 +95,7 @@ class Session(TextSource):
     def rewind(self, n: int) -> None:
         """Keeps the first `n` tokens: restores the nearest checkpoint and replays the rest."""
         with self._lock:
-            n = _checks.integer("n", n, 0, len(self._open().tokens))
+            n = checks.integer("n", n, 0, len(self._open().tokens))
             self._decoding = False
             self._change().rewind(n)
 
@@ -106,12 +107,14 @@ class Session(TextSource):
     def save(self, path: str | os.PathLike[str], metadata: Any = None) -> None:
         """Writes the state to a file, atomically, with anything that JSON can hold."""
         with self._lock:
-            file.save(self._open(), self._prompter.model.fingerprint(), Path(path), metadata)
+            session_file.save(
+                self._open(), self._prompter.model.fingerprint(), Path(path), metadata
+            )
 
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Replaces the state with a saved one, and returns the metadata saved with it."""
         with self._lock:
-            return file.load(self._change(), self._prompter.model.fingerprint(), Path(path))
+            return session_file.load(self._change(), self._prompter.model.fingerprint(), Path(path))
 
     def generate(self, prompt: Prompt, **options: "Unpack[Options]") -> Reply:
         with self._lock:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qwen3next_ggml._quantize import dequantize, quantize
+from qwen3next_ggml._peer.quantize import dequantize, quantize
 from qwen3next_ggml.bench.synthetic.vocabulary import tokenizer_metadata
 from qwen3next_ggml.gguf.header import Value
 from qwen3next_ggml.gguf.layout import Shapes, split_name

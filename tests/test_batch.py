@@ -3,7 +3,7 @@ import pytest
 
 import qwen3next_ggml as qn
 from qwen3next_ggml import _native
-from qwen3next_ggml._generation import Generation
+from qwen3next_ggml._engine.generation import Generation
 
 from .models import random_tokens
 from .sessions import assert_close, evaluated, fresh_logits, record_steps, user

@@ -3,7 +3,7 @@ from datetime import datetime
 import pytest
 
 import qwen3next_ggml as qn
-from qwen3next_ggml import chat
+from qwen3next_ggml._text import templates
 
 from .models import Draft
 from .sessions import assistant, user
@@ -26,7 +26,7 @@ from .sessions import assistant, user
     ],
 )
 def test_templates_follow_the_conventions_of_transformers(template, expected):
-    assert chat.render(template, [user("<a>"), assistant(None)], {}) == expected
+    assert templates.render(template, [user("<a>"), assistant(None)], {}) == expected
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_templates_follow_the_conventions_of_transformers(template, expected):
 )
 def test_a_failing_template_is_a_value_error(template, words):
     with pytest.raises(ValueError, match=words):
-        chat.render(template, [user("a")], {})
+        templates.render(template, [user("a")], {})
 
 
 def test_options_reach_the_template(model):

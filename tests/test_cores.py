@@ -1,6 +1,6 @@
 import pytest
 
-from qwen3next_ggml._cores import linux_cores
+from qwen3next_ggml._base.cores import linux_cores
 
 V1 = "sys/fs/cgroup/cpu/cpu.cfs"
 

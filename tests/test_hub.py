@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import qwen3next_ggml as qn
-from qwen3next_ggml._hub import choose
+from qwen3next_ggml.gguf.hub import choose
 
 SHARDS = [f"Q4_K_M/m-Q4_K_M-0000{i}-of-00002.gguf" for i in (1, 2)]
 FILES = [

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from qwen3next_ggml._isolated import CrashError, Isolated
+from qwen3next_ggml._base.isolated import CrashError, Isolated
 
 
 class Tenant:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import qwen3next_ggml as qn
-from qwen3next_ggml import _library
+from qwen3next_ggml._native.library import find_library
 from qwen3next_ggml.cli import main
 
 
@@ -23,21 +23,21 @@ def install(folder, name):
 def test_each_systems_name(monkeypatch, tmp_path, platform, name):
     monkeypatch.setenv("QWEN3NEXT_LIBRARY_DIR", str(tmp_path))
     with pytest.raises(qn.Error, match="pip install"):
-        _library.find_library()
+        find_library()
     library = install(tmp_path, name)
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
-        found = _library.find_library()
+        found = find_library()
     assert found == library
 
 
 def test_a_checkout_finds_the_installed_library(monkeypatch, tmp_path):
-    library = install(tmp_path / "site/qwen3next_ggml/lib", _library.find_library().name)
+    library = install(tmp_path / "site/qwen3next_ggml/lib", find_library().name)
     (tmp_path / "site/qwen3next_ggml-1.dist-info").mkdir()
     monkeypatch.delenv("QWEN3NEXT_LIBRARY_DIR", raising=False)
-    monkeypatch.setattr(_library, "__file__", str(tmp_path / "checkout/_library.py"))
+    monkeypatch.setattr(library, "__file__", str(tmp_path / "checkout/library.py"))
     monkeypatch.syspath_prepend(tmp_path / "site")
-    assert _library.find_library() == library
+    assert find_library() == library
 
 
 def test_importing_and_help_load_nothing_heavy():

@@ -3,7 +3,8 @@ import sys
 import pytest
 
 import qwen3next_ggml as qn
-from qwen3next_ggml import _native, _placement
+from qwen3next_ggml import _native
+from qwen3next_ggml._engine import placement
 
 
 @pytest.fixture
@@ -21,29 +22,29 @@ def machine(monkeypatch):
 
 def test_device_lists(machine):
     machine("cuda:0", "cuda:1", "vulkan:0")
-    assert _placement.device_list("CUDA1, cuda:0") == ["cuda:1", "cuda:0"]
-    assert _placement.device_list("none") == ["cpu"]
-    assert _placement.device_list("auto", "a:1,b:2") == ["rpc:a:1", "rpc:b:2", "cuda:0", "cuda:1"]
+    assert placement.device_list("CUDA1, cuda:0") == ["cuda:1", "cuda:0"]
+    assert placement.device_list("none") == ["cpu"]
+    assert placement.device_list("auto", "a:1,b:2") == ["rpc:a:1", "rpc:b:2", "cuda:0", "cuda:1"]
     machine()
-    assert _placement.device_list("auto", ["a:1"]) == ["rpc:a:1"]
-    assert _placement.device_list(["cpu"], ["a:1"]) == ["rpc:a:1", "cpu"]
+    assert placement.device_list("auto", ["a:1"]) == ["rpc:a:1"]
+    assert placement.device_list(["cpu"], ["a:1"]) == ["rpc:a:1", "cpu"]
 
 
 def test_the_micro_batch_suits_the_device(machine):
     machine("cuda:0")
-    assert _placement.default_ubatch(["cpu"], experts_in_ram=True) == 512
-    assert _placement.default_ubatch(["auto"], experts_in_ram=False) == 2048
-    assert _placement.default_ubatch(["cuda"], experts_in_ram=True) == 4096
+    assert placement.default_ubatch(["cpu"], experts_in_ram=True) == 512
+    assert placement.default_ubatch(["auto"], experts_in_ram=False) == 2048
+    assert placement.default_ubatch(["cuda"], experts_in_ram=True) == 4096
 
 
 def test_cuda_without_our_kernels_is_reported_once(machine, caplog):
-    _placement._warn_of_missing_cuda_kernels.cache_clear()
+    placement._warn_of_missing_cuda_kernels.cache_clear()
     machine("cuda:0")
     qn.devices()
     assert not caplog.messages
     machine("cuda:0", tuned="")
     qn.devices()
-    _placement.device_list("auto")
+    placement.device_list("auto")
     assert ["pip cache remove" in message for message in caplog.messages] == [True]
 
 

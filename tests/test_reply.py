@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qwen3next_ggml._reply import TextBuilder
+from qwen3next_ggml._engine.reply import TextBuilder
 
 WORDS = st.text("ab天🙂", min_size=1, max_size=3)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qwen3next_ggml as qn
-from qwen3next_ggml import _sampling
+from qwen3next_ggml._engine import sampling
 from qwen3next_ggml.selftest.reference import log_softmax
 
 from .models import Draft, random_tokens
@@ -53,7 +53,7 @@ def test_the_file_sets_the_defaults_and_the_caller_overrides_them(tmp_path):
 
 def test_a_files_nonsense_is_ignored_with_a_warning(caplog):
     keys = {"temp": "0.600000", "top_p": "7", "top_k": "many", "penalty_last_n": "128"}
-    found = _sampling.defaults(lambda key: keys.get(key.removeprefix("general.sampling.")))
+    found = sampling.defaults(lambda key: keys.get(key.removeprefix("general.sampling.")))
     assert [found[name] for name in ("temperature", "top_p", "top_k", "repeat_last_n")] == [
         0.6,
         0.95,

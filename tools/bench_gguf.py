@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from qwen3next_ggml._quantize import quantize
+from qwen3next_ggml._peer.quantize import quantize
 from qwen3next_ggml.bench.synthetic import MIXES, SHAPES, cache_folder, synthetic_model
 from qwen3next_ggml.bench.synthetic.headers import plan_headers
 from qwen3next_ggml.gguf.header import Header

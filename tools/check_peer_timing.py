@@ -10,7 +10,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from qwen3next_ggml._cores import default_threads
+from qwen3next_ggml._base.cores import default_threads
 from qwen3next_ggml.bench.cases import Case, Effort, Engine
 from qwen3next_ggml.bench.engines import PeerTimer, library_engine
 from qwen3next_ggml.bench.executable import ExecutableEngine

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import qwen3next_ggml as qn
-from qwen3next_ggml import _native
+from qwen3next_ggml._native import binding
 from qwen3next_ggml.bench.synthetic import synthetic_model
 
 TARGET_SECONDS = 50e-6
@@ -44,7 +44,7 @@ def main() -> int:
     parser.add_argument("-dev", "--device", default="auto")
     args = parser.parse_args()
 
-    library = _native._loaded[-1] = TimedLibrary(_native._lib())
+    library = binding._loaded[-1] = TimedLibrary(binding.lib())
     with qn.Model(args.model or synthetic_model(), args.device, n_ctx=args.tokens + 8) as model:
         session = model.session()
 

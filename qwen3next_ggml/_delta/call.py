@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks
-from .._choices import KERNELS
-from .._cores import default_threads
+from .._base import checks
+from .._base.choices import KERNELS
+from .._base.cores import default_threads
+from .._engine.placement import device_list
 from .._native import DeltaShape
-from .._placement import device_list
 from .arrays import Array, Cuda, Ram, device_of
 
 INPUTS = ("q", "k", "v", "g", "beta")
@@ -37,9 +37,9 @@ class Call:
         self.arrays = {name: self.space.view(name, x) for name, x in given.items()}
         self.normalize = bool(normalize)
         self.device = _choose_device(device, home)
-        self.kernels = _checks.choice("kernels", kernels, KERNELS)
+        self.kernels = checks.choice("kernels", kernels, KERNELS)
         self.n_threads = (
-            _default_threads() if n_threads is None else _checks.integer("n_threads", n_threads, 1)
+            _default_threads() if n_threads is None else checks.integer("n_threads", n_threads, 1)
         )
 
         batch, length, key_heads, key_dim = self._sizes("q", "[B, T, Hk, Dk]")
@@ -52,7 +52,7 @@ class Call:
             n_seqs, longest = len(lengths), max(lengths)
         else:
             n_seqs, longest = batch, length
-        scale = key_dim**-0.5 if scale is None else _checks.number("scale", scale)
+        scale = key_dim**-0.5 if scale is None else checks.number("scale", scale)
         self.shape = DeltaShape(n_seqs, longest, key_heads, value_heads, key_dim, value_dim, scale)
         self.state_shape = (n_seqs, value_heads, key_dim, value_dim)
 
@@ -68,7 +68,7 @@ class Call:
 
     def _sizes(self, name: str, layout: str) -> Sequence[int]:
         shape = tuple(self.arrays[name].shape)
-        if len(shape) != 4 or 0 in shape[2:] or max(shape) > _checks.INT32_MAX:
+        if len(shape) != 4 or 0 in shape[2:] or max(shape) > checks.INT32_MAX:
             raise ValueError(f"{name} must have the shape {layout}, not {shape}")
         return shape
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from .._placement import device_list
+from .._engine.placement import device_list
 from .fields import Row, ratio_fields, ratio_of
 from .stats import Sample, Speed, speed_up
 from .tables import number

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import _peer
-from .._isolated import CrashError, Isolated
+from .._base.isolated import CrashError, Isolated
+from .._peer import engine as _peer
 from ..errors import Error
 from .cases import Case, Effort, Run
 from .timing import Timer

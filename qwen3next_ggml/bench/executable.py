@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._isolated import crash
+from .._base.isolated import crash
 from ..errors import Error
 from .cases import Case, Effort, Run
 from .fields import FLAGS, LLAMA_BENCH, PEER

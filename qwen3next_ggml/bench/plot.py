@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._printable import printable
+from .._base.printable import printable
 from ..errors import Error
 from .cases import name_of_test
 from .comparison import Entry, Series, varying

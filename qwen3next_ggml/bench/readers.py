@@ -12,7 +12,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._printable import printable
+from .._base.printable import printable
 from ..errors import Error
 from .cases import DEFAULT_BATCH, DEFAULT_UBATCH
 from .fields import FIELDS, HEADINGS, Row

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import _native, _peer
-from .._isolated import Isolated
-from .._version import version
+from .. import _native
+from .._base.isolated import Isolated
+from .._base.version import version
+from .._peer import engine as _peer
 from ..errors import Error
 from .cases import Case, Loaded, Run
 from .fields import FIELDS, FLAGS, OURS, PEER, Row, ratio_fields

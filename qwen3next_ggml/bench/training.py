@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from .. import _native, ops
-from .._isolated import Isolated
+from .._base.isolated import Isolated
 from . import memory
 from .delta_rule import OpTable, find_device, random_operands
 from .fields import Row, ratio_fields, ratio_of, size_text

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
-from .._printable import printable
+from .._base.printable import printable
 from .fields import LLAMA_BENCH, Row
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")

@@ -29,7 +29,7 @@ class _Version(argparse.Action):
     """Looks the version up only when asked, as that would slow every command's start."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from .._version import version
+        from .._base.version import version
 
         print(parser.prog, version())
         parser.exit()

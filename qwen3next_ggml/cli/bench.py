@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from .._cores import default_threads
+from .._base.cores import default_threads
 from ..bench import delta_rule, profile, training
 from ..bench.cases import Effort, expand
 from ..bench.fields import FIELDS, Row

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._choices import KERNELS, KV_TYPES, MAX_THREADS
-from .._peer import LOAD_MODES
+from .._base.choices import KERNELS, KV_TYPES, MAX_THREADS
+from .._peer.engine import LOAD_MODES
 from ..bench.cases import FIT
 from ..bench.fields import FLAGS
 from ..bench.synthetic import MIXES, SHAPES

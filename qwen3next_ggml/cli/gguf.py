@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 
 from .. import gguf
-from .._printable import printable
+from .._base.printable import printable
 from ..gguf.storage import format_size
 from ..gguf.summary import DEFAULT_CONTEXT
 from .progress import ProgressBar

@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import Any
 
-from .._choices import KERNELS, KV_TYPES
+from .._base.choices import KERNELS, KV_TYPES
 
 ALL_LAYERS = 9999
 

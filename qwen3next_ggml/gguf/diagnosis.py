@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gguf.constants import GGUFValueType as Kind
 
-from .._printable import printable
+from .._base.printable import printable
 from .files import ModelFiles
 from .findings import Finding, UnusableFileError, listing
 from .reader import read_model

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .._printable import printable
+from .._base.printable import printable
 from ..errors import ModelFileError
 
 DOWNLOAD_AGAIN = "Download it again."

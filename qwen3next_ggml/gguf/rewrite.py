@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._atomic import StagedFile
+from .._base.atomic import StagedFile
 from .copier import Copier
 from .files import Shard
 from .findings import Finding

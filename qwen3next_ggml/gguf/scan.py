@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from .._printable import printable
+from .._base.printable import printable
 from .files import ModelFiles, StoredTensor, read_chunks
 from .findings import Finding, listing
 from .storage import Progress

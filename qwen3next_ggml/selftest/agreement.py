@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._isolated import Isolated
-from .._peer import PeerContext, PeerModel
-from .._placement import devices
+from .._base.isolated import Isolated
+from .._engine.placement import devices
+from .._peer.engine import PeerContext, PeerModel
 from ..model import Model
 from .reference import log_softmax
 

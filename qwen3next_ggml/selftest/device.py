@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .._cores import default_threads
-from .._placement import device_list, devices
+from .._base.cores import default_threads
+from .._engine.placement import device_list, devices
 from ..gguf.layout import Shapes
 from ..model import Model
 from .files import write_file

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .._quantize import dequantize
+from .._peer.quantize import dequantize
 from ..gguf.tensor_types import data_size
 from . import noise
 from . import reference as ref

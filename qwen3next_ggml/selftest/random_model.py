@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from .._quantize import quantize
+from .._peer.quantize import quantize
 from ..gguf.layout import Shape, Shapes, split_name
 from ..gguf.tensor_types import TYPES
 from .files import Stored

@@ -7,7 +7,7 @@ from importlib import metadata
 
 import numpy as np
 
-from .._placement import devices
+from .._engine.placement import devices
 from .agreement import Agreement
 from .op_checks import Finding
 

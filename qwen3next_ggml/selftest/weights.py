@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._quantize import dequantize
+from .._peer.quantize import dequantize
 from ..gguf.header import Header
 from .files import Stored, map_file
 

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 import qwen3next_ggml as qn
-from qwen3next_ggml._generation import Generation
+from qwen3next_ggml._engine.generation import Generation
 from qwen3next_ggml.cli import main
 
 

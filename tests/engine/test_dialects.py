@@ -7,7 +7,7 @@ import pytest
 from gguf.constants import GGUFValueType as Kind
 
 from qwen3next_ggml import gguf
-from qwen3next_ggml._quantize import dequantize, quantize
+from qwen3next_ggml._peer.quantize import dequantize, quantize
 from qwen3next_ggml.gguf.shards import shard_paths
 from qwen3next_ggml.selftest.files import Stored
 from qwen3next_ggml.selftest.random_model import TYPE_IDS

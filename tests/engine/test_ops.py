@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qwen3next_ggml._quantize import dequantize, quantize
+from qwen3next_ggml._peer.quantize import dequantize, quantize
 from qwen3next_ggml.gguf.tensor_types import TYPES
 from qwen3next_ggml.selftest import random_model
 from qwen3next_ggml.selftest.device import (

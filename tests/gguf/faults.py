@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGUFValueType as Kind
 
-from qwen3next_ggml._quantize import dequantize, quantize
+from qwen3next_ggml._peer.quantize import dequantize, quantize
 from qwen3next_ggml.gguf.layout import split_name
 from qwen3next_ggml.gguf.tensor_types import BF16, F16, F32
 from qwen3next_ggml.selftest.files import Stored

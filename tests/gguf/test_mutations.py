@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import qwen3next_ggml as qn
 from qwen3next_ggml import gguf
-from qwen3next_ggml._isolated import Isolated
+from qwen3next_ggml._base.isolated import Isolated
 from qwen3next_ggml.gguf.reader import read_model
 
 from .faults import faulty_model

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from qwen3next_ggml import gguf
-from qwen3next_ggml._quantize import dequantize
+from qwen3next_ggml._peer.quantize import dequantize
 from qwen3next_ggml.gguf.tensor_types import TYPES
 
 from . import raw

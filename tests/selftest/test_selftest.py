@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from qwen3next_ggml import cli
-from qwen3next_ggml._quantize import dequantize, quantize
+from qwen3next_ggml._peer.quantize import dequantize, quantize
 from qwen3next_ggml.selftest import agreement, device, noise
 from qwen3next_ggml.selftest.files import Stored, map_file
 from qwen3next_ggml.selftest.op_checks import UNTRACED, WHOLE_MODEL, check_ops

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qwen3next_ggml._state.checkpoints import RECENT, Checkpoints
+from qwen3next_ggml._engine.checkpoints import RECENT, Checkpoints
 
 
 @settings(derandomize=True, database=None, deadline=None)

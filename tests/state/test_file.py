@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qwen3next_ggml as qn
-from qwen3next_ggml._state import file
+from qwen3next_ggml._engine import session_file
 
 from ..models import make_model, random_tokens
 from ..sessions import assert_holds
@@ -25,7 +25,7 @@ def saved(model, tmp_path):
 
 @pytest.mark.parametrize("kv", ["f16", "q8_0"])
 def test_a_session_moves_between_devices(model, device_model, tmp_path, kv, monkeypatch):
-    monkeypatch.setattr(file, "KV_BLOCK", 7)
+    monkeypatch.setattr(session_file, "KV_BLOCK", 7)
     types = {"type_k": kv, "type_v": kv}
     for source, target in ((model, device_model), (device_model, model)):
         first = source.session(64, checkpoint_interval=12, **types)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._quantize import quantize
+from ..._peer.quantize import quantize
 from ...gguf.header import Tensor
 from ...gguf.layout import split_name
 from ...gguf.tensor_types import F32

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypedDict
 
-from . import _native
-from ._checks import integer, number
+from .. import _native
+from .._base.checks import integer, number
 
-_log = logging.getLogger(__package__)
+_log = logging.getLogger("qwen3next_ggml")
 
 
 class SamplingOptions(TypedDict, total=False):

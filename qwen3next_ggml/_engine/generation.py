@@ -5,12 +5,13 @@ import time
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from . import _checks, _sampling
-from ._native import Context
-from ._prompts import Prompt, Prompter, TemplateOptions
-from ._reply import FinishReason, Reply, TextBuilder, Timings
-from ._state.sequence import TokenSequence, check_room
-from .chat import Message, check_messages
+from .._base import checks
+from .._native import Context
+from .._text.prompts import Prompt, Prompter, TemplateOptions
+from .._text.templates import Message, check_messages
+from . import sampling
+from .reply import FinishReason, Reply, TextBuilder, Timings
+from .sequence import TokenSequence, check_room
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 Pieces = Generator[str, None, None]
 
 
-class Options(_sampling.SamplingOptions, TemplateOptions, total=False):
+class Options(sampling.SamplingOptions, TemplateOptions, total=False):
     max_tokens: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool
@@ -37,9 +38,7 @@ class Generation:
     ) -> None:
         check_names(options, Options)
         max_tokens = options.get("max_tokens")
-        wanted = (
-            n_ctx if max_tokens is None else _checks.integer("max_tokens", max_tokens, 0, 2**63)
-        )
+        wanted = n_ctx if max_tokens is None else checks.integer("max_tokens", max_tokens, 0, 2**63)
         stop = options.get("stop")
         self._text = TextBuilder(() if stop is None else stop)
         self.prompt = prompter.tokens(prompt, options)
@@ -47,7 +46,7 @@ class Generation:
         self.limit = min(wanted, n_ctx - len(self.prompt))
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self._sampler = _sampling.open_sampler(defaults, options, self.prompt, n_ctx)
+        self._sampler = sampling.open_sampler(defaults, options, self.prompt, n_ctx)
         self.n_candidates = self._sampler.n_candidates
         self._describe = prompter.tokenizer.describe
         self._ignore_eos = options.get("ignore_eos", False)

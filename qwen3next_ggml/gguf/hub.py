@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from ._printable import printable
-from .errors import Error, ModelFileError
+from .._base.printable import printable
+from ..errors import Error, ModelFileError
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")  # llama.cpp's order of preference
 TIMEOUT_SECONDS = 15
 
-_log = logging.getLogger(__package__)
+_log = logging.getLogger("qwen3next_ggml")
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from .._atomic import replacing
+from .._base.atomic import replacing
 from .._native import Context, allocate
 from ..errors import SessionFileError
 from .checkpoints import State

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from . import _native
-from .errors import ModelFileError
+from .. import _native
+from ..errors import ModelFileError
 
 
 class Tokenizer:

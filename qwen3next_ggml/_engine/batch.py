@@ -4,8 +4,8 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 
-from ._generation import Generation
-from ._state.sequence import TokenSequence, common_prefix
+from .generation import Generation
+from .sequence import TokenSequence, common_prefix
 
 
 def run_batch(generations: Sequence[Generation], prompts: TokenSequence) -> None:

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from . import _native
-from ._native import Device
+from .. import _native
+from .._native import Device
 
-_log = logging.getLogger(__package__)
+_log = logging.getLogger("qwen3next_ggml")
 
 
 def devices() -> list[Device]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .errors import Error
+from ..errors import Error
 
 HEADER = "qwen3next.h"
 
@@ -45,7 +45,7 @@ def _folders() -> Iterator[Path]:
     if chosen := os.environ.get("QWEN3NEXT_LIBRARY_DIR"):
         yield Path(chosen).absolute()
         return
-    yield Path(__file__).absolute().parent / "lib"
+    yield Path(__file__).absolute().parents[1] / "lib"
 
     # In a checkout, the source folder shadows the installed package.
     from importlib.metadata import distributions

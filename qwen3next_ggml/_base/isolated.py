@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable
 from typing import IO, Any
 
-from .errors import Error
+from ..errors import Error
 
 # Unlike multiprocessing, this does not import the caller's main module again.
 _BOOTSTRAP = (

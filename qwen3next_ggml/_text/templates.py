@@ -14,7 +14,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from ._printable import printable
+from .._base.printable import printable
 
 Message = Mapping[str, Any]
 

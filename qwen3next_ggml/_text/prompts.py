@@ -7,10 +7,11 @@ from typing import Any, TypedDict, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _native, chat
-from ._tokenizer import Tokenizer, token_ids
-from .chat import Message
-from .errors import ModelFileError
+from .. import _native
+from ..errors import ModelFileError
+from . import templates
+from .templates import Message
+from .tokenizer import Tokenizer, token_ids
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]] | Sequence[Message]
 
@@ -37,7 +38,9 @@ class Prompter:
             self.tokenizer.require()
             template, messages, variables = self._template_inputs(prompt, options)
             guard = self._control_tokens.guard
-            text = chat.render(template, guard(messages), self._special_names | guard(variables))
+            text = templates.render(
+                template, guard(messages), self._special_names | guard(variables)
+            )
             tokens = self._control_tokens.tokenize(text)
         elif given := [name for name in TemplateOptions.__annotations__ if _has(options, name)]:
             raise ValueError(f"{given[0]} needs a list of messages, but the prompt is not one")
@@ -53,7 +56,7 @@ class Prompter:
 
     def render(self, messages: Sequence[Message], options: TemplateOptions) -> str:
         template, messages, variables = self._template_inputs(messages, options)
-        return chat.render(template, messages, self._special_names | variables)
+        return templates.render(template, messages, self._special_names | variables)
 
     def message_starts(self, tokens: list[int]) -> list[int]:
         """Where each message but the first begins: at the control token after the end of a turn."""
@@ -69,7 +72,7 @@ class Prompter:
         self, conversation: object, options: TemplateOptions
     ) -> tuple[str, list[Message], dict[str, Any]]:
         _check_types(options)
-        messages = chat.check_messages(conversation)
+        messages = templates.check_messages(conversation)
         if (system := options.get("system")) is not None:
             if messages[0]["role"] == "system":
                 raise ValueError("system is given, but the messages already start with one")
@@ -85,9 +88,9 @@ class Prompter:
         return template, messages, variables
 
     @functools.cached_property
-    def _control_tokens(self) -> chat.ControlTokens:
+    def _control_tokens(self) -> templates.ControlTokens:
         encode = functools.partial(self.tokenizer.encode, special=False)
-        return chat.ControlTokens(self.tokenizer.control_tokens(), encode)
+        return templates.ControlTokens(self.tokenizer.control_tokens(), encode)
 
     @functools.cached_property
     def _special_names(self) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .gguf.tensor_types import F32, TYPES, data_size, type_name
+from ..gguf.tensor_types import F32, TYPES, data_size, type_name
 
 _ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_int64
 

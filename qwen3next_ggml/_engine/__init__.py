@@ -1,0 +1,1 @@
+"""Requests, their scheduler, and the state that they leave."""

@@ -1,0 +1,138 @@
+"""A file's weights and vocabulary."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from ..errors import Error
+from .binding import Handle, c_string, check, enum, ffi, output, record, text_of
+
+
+@dataclass(frozen=True)
+class ContextOptions:
+    n_ctx: int
+    n_ubatch: int
+    n_threads: int
+    n_slots: int = 1
+    type_k: str = "f16"
+    type_v: str = "f16"
+
+    def _struct(self) -> dict[str, int]:
+        types = {"type_k": enum("KV", self.type_k), "type_v": enum("KV", self.type_v)}
+        return asdict(self) | types
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A loaded model's sizes, and where it was placed."""
+
+    architecture: str
+    devices: str
+    n_vocab: int
+    n_layer: int
+    n_embd: int
+    n_ctx_train: int
+    n_gpu_layers: int
+    n_cpu_moe: int
+    has_tokenizer: bool
+    bos_token: int
+    eos_token: int
+    add_bos: bool
+    n_params: int
+    weight_bytes: int
+    weight_bytes_per_token: int
+    state_bytes: int
+
+
+class TokenInfo(NamedTuple):
+    data: bytes
+    control: bool
+    ends_generation: bool
+
+
+class Model(Handle):
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        devices: str,
+        kernels: str,
+        context: ContextOptions,
+        tensor_split: Sequence[float] = (),
+        n_gpu_layers: int = -1,
+        n_cpu_moe: int = 0,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        raised: list[BaseException] = []
+
+        # Installed even without `progress`: Python handles Ctrl-C only while it has control.
+        def report(done: int, total: int, _user: Any) -> bool:
+            if progress:
+                progress(done, total)
+            return True
+
+        options = {
+            "devices": c_string(devices),
+            "kernels": enum("KERNELS", kernels),
+            "tensor_split": ffi.new("float[]", list(tensor_split)) if tensor_split else ffi.NULL,
+            "n_tensor_split": len(tensor_split),
+            "n_gpu_layers": n_gpu_layers,
+            "n_cpu_moe": n_cpu_moe,
+            "context": context._struct(),
+            "progress": ffi.callback(
+                "bool(uint64_t, uint64_t, void*)",
+                report,
+                error=False,
+                onerror=lambda _type, error, _traceback: raised.append(error),
+            ),
+        }
+        try:
+            struct = ffi.new("qn_model_options*", options)
+            super().__init__("model", c_string(os.fsencode(path)), struct)
+        except Error:
+            if not raised:
+                raise
+        if raised:
+            self.close()
+            raise raised.pop()
+        info = ffi.new("qn_model_info*")
+        self._lib.qn_model_describe(self._pointer, info)
+        self.info = record(ModelInfo, info)
+        self._fingerprint: int | None = None
+
+    def metadata(self, key: str) -> str | None:
+        pointer = self._pointer
+        value = self._lib.qn_model_metadata(pointer, c_string(key))
+        return text_of(value) if value else None
+
+    def fingerprint(self) -> int:
+        if self._fingerprint is None:
+            self._fingerprint = int(
+                output("uint64_t", self._lib.qn_model_fingerprint, self._pointer)
+            )
+        return self._fingerprint
+
+    def tokenize(self, text: bytes, parse_special: bool) -> list[int]:
+        capacity = len(text) + 1
+        while True:
+            tokens = ffi.new("int32_t[]", capacity)
+            arguments = (text, len(text), parse_special, tokens, capacity)
+            count = output("size_t", self._lib.qn_tokenize, self._pointer, *arguments)
+            if count <= capacity:
+                return list(tokens[0:count])
+            capacity = count
+
+    def token(self, token: int) -> TokenInfo:
+        pointer = self._pointer
+        info: Any = ffi.new("qn_token_info*")
+        if status := self._lib.qn_token_describe(pointer, token, info):
+            check(status)
+        data: Any = ffi.unpack(info.bytes, info.length) if info.length else b""
+        return TokenInfo(data, info.control, info.ends_generation)
+
+    def control_tokens(self) -> list[int]:
+        pointer, describe = self._pointer, self._lib.qn_token_describe
+        info: Any = ffi.new("qn_token_info*")
+        tokens = range(self.info.n_vocab)
+        return [token for token in tokens if not describe(pointer, token, info) and info.control]

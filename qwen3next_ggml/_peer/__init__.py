@@ -1,0 +1,1 @@
+"""Drives llama.cpp, which benchmarks and self-tests compare against."""

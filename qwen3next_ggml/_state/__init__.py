@@ -1,1 +1,0 @@
-"""A sequence's state: how it advances, goes back, and is kept in a file."""

@@ -35,7 +35,8 @@ def test_a_checkout_finds_the_installed_library(monkeypatch, tmp_path):
     library = install(tmp_path / "site/qwen3next_ggml/lib", find_library().name)
     (tmp_path / "site/qwen3next_ggml-1.dist-info").mkdir()
     monkeypatch.delenv("QWEN3NEXT_LIBRARY_DIR", raising=False)
-    monkeypatch.setattr(library, "__file__", str(tmp_path / "checkout/library.py"))
+    source = tmp_path / "checkout/_native/library.py"
+    monkeypatch.setattr("qwen3next_ggml._native.library.__file__", str(source))
     monkeypatch.syspath_prepend(tmp_path / "site")
     assert find_library() == library
 

@@ -19,24 +19,24 @@ qn_hopper_sources(qn_core attention/prefill_hopper.cu delta/step_hopper.cu)
 target_sources(qn_core PRIVATE
     products/candidates.cu
     products/convert.cu
-    products/gemm.cpp
-    products/gemm_ampere.cu
-    products/gemm_parts.cu
-    products/gemm_dispatch.cu
-    products/gemm_experts.cpp
-    products/gemv.cpp
-    products/gemv_experts_down.cu
-    products/gemv_experts_up.cu
-    products/gemv_project.cu
-    products/matrix.cu
+    products/matrix/plan.cpp
+    products/matrix/kernel.cu
+    products/matrix/parts.cu
+    products/matrix/dispatch.cu
+    products/matrix/experts.cpp
+    products/vector/plan.cpp
+    products/vector/experts_down.cu
+    products/vector/experts_up.cu
+    products/vector/project.cu
+    products/weights.cu
     products/products.cpp
-    products/slab.cpp
-    products/slab_project.cu
+    products/slab/plan.cpp
+    products/slab/project.cu
     products/swiglu.cu
     tier_products.cpp)
-qn_hopper_sources(qn_core products/gemm_experts_narrow_hopper.cu
-    products/gemm_experts_wide_hopper.cu
-    products/gemm_hopper.cu
-    products/gemm_long_hopper.cu)
+qn_hopper_sources(qn_core products/matrix/experts_narrow_hopper.cu
+    products/matrix/experts_wide_hopper.cu
+    products/matrix/kernel_hopper.cu
+    products/matrix/long_hopper.cu)
 target_sources(qn_core PRIVATE program/partition.cpp program/program.cpp)
 qn_hopper_sources(qn_core program/kernel_hopper.cu)

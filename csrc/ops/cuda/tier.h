@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "ops/cuda/counters.h"
-#include "ops/cuda/products/matrix.h"
+#include "ops/cuda/products/weights.h"
 #include "ops/tier.h"
 
 namespace qn::cuda {

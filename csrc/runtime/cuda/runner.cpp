@@ -20,7 +20,7 @@ using Kind = Builder::Kind;
 struct Lane {
     Stream stream;
     Buffer stamps;
-    std::optional<Mailroom> mailroom;  // if the GPU runs programs
+    std::optional<Exchange> exchange;  // if the GPU runs programs
     std::vector<Upload> uploads;       // of a step, in order
     std::optional<UploadLink> link;
     std::optional<Uploader> uploader;  // during a step
@@ -42,7 +42,7 @@ public:
             select_gpu(backends[i].device->index);
             Lane& lane = lanes_[backends[i].device];
             lane.stream = make_stream();
-            if (runs_programs()) lane.mailroom.emplace();
+            if (runs_programs()) lane.exchange.emplace();
         }
     }
 
@@ -202,11 +202,11 @@ private:
     // Returns how many nodes from `first` on have become one kernel.
     size_t enqueue_program(Stage& stage, size_t first, cudaStream_t stream) {
         const Lane& lane = lanes_.at(stage.segment.device);
-        if (!lane.mailroom || !stage.capturable || builder_->batch().size() > 1) return 0;
+        if (!lane.exchange || !stage.capturable || builder_->batch().size() > 1) return 0;
         std::vector<ProgramOp> ops;
         for (size_t i = first; i < stage.nodes.size() && stage.nodes[i]->as_program_op; ++i)
             stage.nodes[i]->as_program_op(stage.nodes[i]->tensor, ops.emplace_back());
-        const size_t count = launch_program(ops, *lane.mailroom, next_stamp(stage), stream);
+        const size_t count = launch_program(ops, *lane.exchange, next_stamp(stage), stream);
         for (size_t i = first; i < first + count; ++i)
             stage.phases.push_back(stage.nodes[i]->phase);
         count_launches(*stage.nodes[first], count > 0);

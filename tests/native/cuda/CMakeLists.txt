@@ -64,14 +64,14 @@ qn_cuda_test(attention TESTS attention_test.cpp
 qn_cuda_test(products
     TESTS products_bench.cpp products_test.cpp program_test.cpp random_matrix.cpp
     KERNELS counters.cpp delta/step.cu program/partition.cpp program/program.cpp
-        products/candidates.cu products/gemm.cpp products/gemm_ampere.cu
-        products/convert.cu products/gemm_parts.cu products/gemm_dispatch.cu
-        products/gemm_experts.cpp products/gemv_experts_down.cu
-        products/gemv_experts_up.cu products/gemv_project.cu products/matrix.cu
-        products/products.cpp products/swiglu.cu products/gemv.cpp
-        products/slab.cpp products/slab_project.cu
+        products/candidates.cu products/matrix/plan.cpp products/matrix/kernel.cu
+        products/convert.cu products/matrix/parts.cu products/matrix/dispatch.cu
+        products/matrix/experts.cpp products/vector/experts_down.cu
+        products/vector/experts_up.cu products/vector/project.cu products/weights.cu
+        products/products.cpp products/swiglu.cu products/vector/plan.cpp
+        products/slab/plan.cpp products/slab/project.cu
     HOPPER_KERNELS delta/step_hopper.cu program/kernel_hopper.cu
-        products/gemm_experts_narrow_hopper.cu
-        products/gemm_experts_wide_hopper.cu
-        products/gemm_hopper.cu
-        products/gemm_long_hopper.cu)
+        products/matrix/experts_narrow_hopper.cu
+        products/matrix/experts_wide_hopper.cu
+        products/matrix/kernel_hopper.cu
+        products/matrix/long_hopper.cu)

@@ -55,7 +55,7 @@ public:
         std::vector<size_t> lengths;
         for (auto op = ops_.begin(); op != ops_.end();) {
             const size_t count =
-                with_programs ? launch_program({op, ops_.end()}, mailroom_, stamps, stream) : 0;
+                with_programs ? launch_program({op, ops_.end()}, exchange_, stamps, stream) : 0;
             if (count) lengths.push_back(count), op += count;
             if (!count) std::visit([&](const auto& what) { launch(what, stream); }, op++->what);
         }
@@ -167,7 +167,7 @@ private:
     std::deque<Buffer<float>> vectors_;
     std::vector<ProgramOp> ops_;
     Counters counters_;
-    Mailroom mailroom_;
+    Exchange exchange_;
 };
 
 // `lengths` are those of the programs that the layers must become.
@@ -207,7 +207,7 @@ const Check shapes("programs: many shapes", [] {
     check_stack("more than a program holds", {}, std::vector<Types>(6), {25, 10});
 });
 
-// What follows such an op starts from memory, and not from mail.
+// What follows such an op starts from memory, and not from the exchange.
 const Check gaps("programs: ops that are not covered", [] {
     Types unlike;
     unlike.up = kQ6;
@@ -217,7 +217,7 @@ const Check gaps("programs: ops that are not covered", [] {
     check_stack("an odd number of experts", odd, {{}, {}}, {});
 });
 
-// A program that took such bits for missing mail would never end.
+// A program that took such bits for a missing result would never end.
 const Check nans("programs: inputs with all bits set", [] {
     if (!runs_programs()) return;
     const Stack stack({}, {{}});

@@ -8,12 +8,13 @@ struct Layout {
     int count;
     size_t qk_bytes, matrix_bytes, value_bytes, unit_bytes;
 
-    explicit Layout(const DeltaArgs& args) : count(ceil_div(args.n_tokens, kChunk)) {
-        const size_t n = size_t(args.n_seqs) * count, column_bytes = n * kChunk * sizeof(__half);
+    explicit Layout(const DeltaArgs& args) : count(ceil_div(args.n_tokens, kChunkTokens)) {
+        const size_t n = size_t(args.n_seqs) * count,
+                     column_bytes = n * kChunkTokens * sizeof(__half);
         qk_bytes = 2 * args.heads.key_width() * column_bytes;
         matrix_bytes = n * args.heads.n_value * sizeof(ChunkMatrices);
         value_bytes = args.is_net ? args.heads.value_width() * column_bytes : 0;
-        unit_bytes = value_bytes / (kChunk * kWarpColumns * sizeof(__half)) * sizeof(float);
+        unit_bytes = value_bytes / (kChunkTokens * kWarpColumns * sizeof(__half)) * sizeof(float);
     }
 };
 

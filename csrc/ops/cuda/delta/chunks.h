@@ -14,7 +14,7 @@
 namespace qn::cuda {
 
 // A token for each lane, so that one warp solves a chunk's triangular system in float32 registers.
-inline constexpr int kChunk = 32;
+inline constexpr int kChunkTokens = 32;
 
 // The value columns that one warp scans.
 inline constexpr int kWarpColumns = 16;
@@ -26,16 +26,16 @@ struct alignas(16) Triangle {
 
 // One chunk of one value head.
 struct alignas(32) ChunkMatrices {
-    Triangle t, p;             // transposed
-    float from_start[kChunk];  // exp(G)
-    float to_end[kChunk];      // D[last]
-    float value_unit;          // of the net's V
+    Triangle t, p;                   // transposed
+    float from_start[kChunkTokens];  // exp(G)
+    float to_end[kChunkTokens];      // D[last]
+    float value_unit;                // of the net's V
 };
 
 // What prepare leaves for scan. Sequences are padded to whole chunks.
 struct Chunks {
     int count;                // of each sequence
-    __half* qk;               // [seq][key head][chunk][q, k][kChunk][dim]
+    __half* qk;               // [seq][key head][chunk][q, k][kChunkTokens][dim]
     ChunkMatrices* matrices;  // [seq][value head][chunk]
     __half* values;           // the net's V, which scan replaces by O: [token][value_width]
     float* output_units;      // of that O: [seq][chunk][value_width / kWarpColumns]

@@ -18,10 +18,10 @@ __global__ void __launch_bounds__(kThreads) finish(const DeltaArgs args, const C
     start_next_grid();
     wait_for_inputs();
 
-    static_assert(kChunk % kTokens == 0);
+    static_assert(kChunkTokens % kTokens == 0);
     const float unit =
-        chunks
-            .output_units[((seq * chunks.count + first / kChunk) * width + column) / kWarpColumns];
+        chunks.output_units[((seq * chunks.count + first / kChunkTokens) * width + column) /
+                            kWarpColumns];
     uint2 outputs[kTokens];
     float4 z[kTokens];
 #pragma unroll

@@ -11,16 +11,16 @@ namespace {
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarp;
 
-using Square = float[kChunk][kChunk];
+using Square = float[kChunkTokens][kChunkTokens];
 
 template <int kDim>
 struct Shared {
     union {
-        HalfTile<kChunk, kDim> qk[2];
+        HalfTile<kChunkTokens, kDim> qk[2];
         Square systems[kWarps];
         float units[2][kWarps];
     };
-    float products[2][kChunk][kChunk + 8];  // Q K^T and K K^T
+    float products[2][kChunkTokens][kChunkTokens + 8];  // Q K^T and K K^T
 };
 
 // Four channels of a token, which comes from the conv state if it is before the first.
@@ -34,7 +34,7 @@ __device__ __forceinline__ float4 conv_input(const DeltaArgs& args, int seq, int
 // A thread's share of one head in one chunk: four channels of a few consecutive tokens.
 template <int kDim>
 struct Strip {
-    static constexpr int kTokens = kChunk * (kDim / 4) / kThreads;
+    static constexpr int kTokens = kChunkTokens * (kDim / 4) / kThreads;
     int seq, first_token, column;
 
     // `rows` and `channel` are those of the head's first element.
@@ -71,19 +71,19 @@ struct Strip {
 template <int kDim>
 __device__ void multiply_by_keys(Shared<kDim>& shared) {
     const int which = warp_index() / 2, first_row = warp_index() % 2 * 16, lane = lane_index();
-    float sums[kChunk / 8][4] = {};
+    float sums[kChunkTokens / 8][4] = {};
 #pragma unroll
     for (int d = 0; d < kDim; d += 16) {
         uint32_t left[4], right[4];
         shared.qk[which].load_left(left, first_row, d);
 #pragma unroll
-        for (int j = 0; j < kChunk; j += 16) {
+        for (int j = 0; j < kChunkTokens; j += 16) {
             shared.qk[1].load_right_transposed(right, j, d);
             mma_16x16(sums + j / 8, left, right);
         }
     }
 #pragma unroll
-    for (int i = 0; i < kChunk / 4; ++i) {
+    for (int i = 0; i < kChunkTokens / 4; ++i) {
         float* row = shared.products[which][first_row + lane / 4 + i % 2 * 8];
         at<float2>(row + i / 2 * 8 + lane % 4 * 2) = {sums[i / 2][i % 2 * 2],
                                                       sums[i / 2][i % 2 * 2 + 1]};
@@ -91,10 +91,11 @@ __device__ void multiply_by_keys(Shared<kDim>& shared) {
 }
 
 // Lane j gives column j of a lower triangular matrix.
-__device__ __forceinline__ void store_transposed(Triangle& to, const float (&column)[kChunk]) {
+__device__ __forceinline__ void store_transposed(Triangle& to,
+                                                 const float (&column)[kChunkTokens]) {
     const int j = lane_index();
 #pragma unroll
-    for (int i = 0; i < kChunk; i += 8) {
+    for (int i = 0; i < kChunkTokens; i += 8) {
         if (i / 16 < j / 16) continue;
         const float* x = column + i;
         at<uint4>(to.tiles[j / 16 + i / 16][i / 8 % 2][j % 16]) = {
@@ -107,11 +108,11 @@ template <int kDim>
 __device__ void solve(ChunkMatrices& out, Shared<kDim>& shared, Gates gates) {
     const int j = lane_index();
     Square& system = shared.systems[warp_index()];
-    float column[kChunk];
+    float column[kChunkTokens];
     // Each exponent is summed on its own: a difference of cumulative sums would cancel.
     float since_j = 0, up_to_j = 0;
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
+    for (int i = 0; i < kChunkTokens; ++i) {
         const float g = __shfl_sync(kAllLanes, gates.g, i);
         const float beta = __shfl_sync(kAllLanes, gates.beta, i);
         if (i > j) since_j += g;
@@ -127,9 +128,9 @@ __device__ void solve(ChunkMatrices& out, Shared<kDim>& shared, Gates gates) {
 
     // Forward substitution, which unlike repeated squaring stays accurate on identical keys.
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) column[i] = 0;
+    for (int i = 0; i < kChunkTokens; ++i) column[i] = 0;
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
+    for (int i = 0; i < kChunkTokens; ++i) {
         float sum = i == j ? gates.beta : 0.f;
 #pragma unroll
         for (int m = 0; m < i; m += 4) {
@@ -160,7 +161,7 @@ struct Job {
     const Chunks& chunks;
     int seq, key_head, chunk;
     int first_row = threadIdx.x / (kDim / 4) * kTokens;
-    Strip<kDim> strip{seq, chunk * kChunk + first_row, int(threadIdx.x) % (kDim / 4) * 4};
+    Strip<kDim> strip{seq, chunk * kChunkTokens + first_row, int(threadIdx.x) % (kDim / 4) * 4};
 
     __device__ ChunkMatrices& matrices(int head) const {
         return chunks.matrices[(int64_t(seq) * args.heads.n_value + head) * chunks.count + chunk];
@@ -201,8 +202,8 @@ struct Job {
     __device__ void prepare_keys(Shared<kDim>& shared) const {
         const DeltaHeads& heads = args.heads;
         __half* const qk =
-            chunks.qk +
-            ((int64_t(seq) * heads.n_key + key_head) * chunks.count + chunk) * (2 * kChunk * kDim);
+            chunks.qk + ((int64_t(seq) * heads.n_key + key_head) * chunks.count + chunk) *
+                            (2 * kChunkTokens * kDim);
         Gates gates = read_gates(warp_index());
 #pragma unroll(kNet ? 1 : 2)
         for (int part = 0; part < 2; ++part) {
@@ -216,7 +217,7 @@ struct Job {
             for (int i = 0; i < kTokens; ++i) {
                 if constexpr (kNet) x[i] = x[i] * inverse_length<kDim>(x[i], args.net.eps);
                 store_f16(&shared.qk[part].rows[first_row + i][strip.column], x[i]);
-                store_f16(qk + (part * kChunk + first_row + i) * kDim + strip.column, x[i]);
+                store_f16(qk + (part * kChunkTokens + first_row + i) * kDim + strip.column, x[i]);
             }
         }
         __syncthreads();
@@ -236,7 +237,7 @@ struct Job {
 
     // Padding has g = beta = 0, and so leaves the state alone.
     __device__ Gates read_gates(int member) const {
-        const int token = chunk * kChunk + lane_index();
+        const int token = chunk * kChunkTokens + lane_index();
         if (member >= args.heads.group() || token >= args.n_tokens) return {};
         const Gating gating(args, args.heads.value_head(key_head, member));
         return gating.activate(args, gating.read(args, int64_t(seq) * args.n_tokens + token));

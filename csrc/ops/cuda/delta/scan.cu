@@ -13,7 +13,7 @@ namespace qn::cuda {
 namespace {
 
 constexpr int kFetchThreads = 2 * kWarp;
-constexpr int kTokenTiles = kChunk / 8;
+constexpr int kTokenTiles = kChunkTokens / 8;
 
 constexpr int kScanWarps = 2;
 
@@ -24,9 +24,9 @@ constexpr bool kIsNet = std::is_same_v<Value, __half>;
 template <int kDim, class Value>
 struct Stage {
     static constexpr int kColumns = kWarpColumns * kScanWarps;
-    HalfTile<kChunk, kDim> qk[2];
+    HalfTile<kChunkTokens, kDim> qk[2];
     ChunkMatrices matrices;
-    Value v[kChunk][kColumns + 16 / sizeof(Value)];
+    Value v[kChunkTokens][kColumns + 16 / sizeof(Value)];
 };
 
 // A block's columns of V or O, in one sequence.
@@ -49,10 +49,10 @@ __device__ __forceinline__ void fetch(Stage<kDim, Value>& stage, int thread, con
                                       int n_tokens) {
     constexpr int kPerRow = kDim / 8, kRowsAtOnce = kFetchThreads / kPerRow;
 #pragma unroll
-    for (int row = 0; row < 2 * kChunk; row += kRowsAtOnce) {
-        cp_async(
-            &stage.qk[row / kChunk].rows[row % kChunk + thread / kPerRow][thread % kPerRow * 8],
-            qk + row * kDim + thread * 8);
+    for (int row = 0; row < 2 * kChunkTokens; row += kRowsAtOnce) {
+        cp_async(&stage.qk[row / kChunkTokens]
+                      .rows[row % kChunkTokens + thread / kPerRow][thread % kPerRow * 8],
+                 qk + row * kDim + thread * 8);
     }
 #pragma unroll
     for (int first = 0; first < int(sizeof(ChunkMatrices)); first += 16 * kFetchThreads) {
@@ -63,7 +63,7 @@ __device__ __forceinline__ void fetch(Stage<kDim, Value>& stage, int thread, con
     }
     constexpr int kPerCopy = 16 / sizeof(Value), kCopies = Stage<kDim, Value>::kColumns / kPerCopy;
 #pragma unroll
-    for (int first = 0; first < kChunk; first += kFetchThreads / kCopies) {
+    for (int first = 0; first < kChunkTokens; first += kFetchThreads / kCopies) {
         const int token = first + thread / kCopies, column = thread % kCopies * kPerCopy;
         cp_async(&stage.v[token][column], v.data + min(token, n_tokens - 1) * v.stride + column,
                  token < n_tokens);
@@ -85,11 +85,11 @@ __device__ __forceinline__ void multiply(float (&sums)[kTokenTiles][4],
 template <int kDim>
 __device__ __forceinline__ void recall(float (&sums)[kTokenTiles][4],
                                        const uint32_t (&state)[kDim / 16][4],
-                                       const HalfTile<kChunk, kDim>& tokens) {
+                                       const HalfTile<kChunkTokens, kDim>& tokens) {
 #pragma unroll
     for (int d = 0; d < kDim; d += 16) {
 #pragma unroll
-        for (int token = 0; token < kChunk; token += 16) {
+        for (int token = 0; token < kChunkTokens; token += 16) {
             uint32_t right[4];
             tokens.load_right_transposed(right, token, d);
             mma_16x16(sums + token / 8, state[d / 16], right);
@@ -140,7 +140,7 @@ __device__ __forceinline__ void advance(float (&state)[kDim / 8][4], float (&o)[
     to_left_operands(left, error);
     multiply(u, left, matrices.t);
 
-    const float decay = matrices.from_start[kChunk - 1] * from_entry;
+    const float decay = matrices.from_start[kChunkTokens - 1] * from_entry;
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) state[i / 4][i % 4] *= decay;
     scale_tokens(o, matrices.from_start, from_entry);
@@ -150,7 +150,7 @@ __device__ __forceinline__ void advance(float (&state)[kDim / 8][4], float (&o)[
     scale_tokens(u, matrices.to_end);
     to_left_operands(left, u);
 #pragma unroll
-    for (int token = 0; token < kChunk; token += 16) {
+    for (int token = 0; token < kChunkTokens; token += 16) {
 #pragma unroll
         for (int d = 0; d < kDim; d += 16) {
             uint32_t right[4];
@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarp + kFetchThreads, 1)
     start_next_grid();
 
     if (warp_index() >= kScanWarps) {
-        constexpr int kQkSize = 2 * kChunk * kDim;
+        constexpr int kQkSize = 2 * kChunkTokens * kDim;
         const __half* qk =
             chunks.qk + (seq * heads.n_key + heads.key_head(head)) * chunks.count * kQkSize;
         const ChunkMatrices* matrices =
@@ -187,8 +187,8 @@ __global__ void __launch_bounds__(kScanWarps* kWarp + kFetchThreads, 1)
             if (chunk < chunks.count) {
                 fetch(stages[chunk % kStages], threadIdx.x - kScanWarps * kWarp,
                       qk + int64_t(chunk) * kQkSize, matrices[chunk],
-                      {v.data + chunk * kChunk * v.stride, v.stride},
-                      args.n_tokens - chunk * kChunk);
+                      {v.data + chunk * kChunkTokens * v.stride, v.stride},
+                      args.n_tokens - chunk * kChunkTokens);
             }
             cp_async_commit();
         }
@@ -216,13 +216,13 @@ __global__ void __launch_bounds__(kScanWarps* kWarp + kFetchThreads, 1)
     wait_for_inputs();
     Value* y = out.data + pair * out.stride + column;
     const int stride = int(out.stride);
-    for (int chunk = 0; chunk < chunks.count; ++chunk, y += kChunk * stride) {
+    for (int chunk = 0; chunk < chunks.count; ++chunk, y += kChunkTokens * stride) {
         __syncthreads();
         float o[kTokenTiles][4] = {};
         advance(state, o, unit, stages[chunk % kStages], column);
         if (kIsNet<Value> && lane_index() == 0) units[chunk * n_units] = unit;
         const float scale = kIsNet<Value> ? 1.f : args.scale * unit;
-        const int n_left = args.n_tokens - chunk * kChunk - pair;
+        const int n_left = args.n_tokens - chunk * kChunkTokens - pair;
 #pragma unroll
         for (int i = 0; i < 2 * kTokenTiles; ++i) {
             const int token = i / 2 * 8 + i % 2;

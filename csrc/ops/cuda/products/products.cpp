@@ -1,9 +1,9 @@
 // Picks the form of each product.
 #include "ops/cuda/products/products.h"
 
-#include "ops/cuda/products/gemm.h"
-#include "ops/cuda/products/gemv.h"
-#include "ops/cuda/products/slab.h"
+#include "ops/cuda/products/matrix/gemm.h"
+#include "ops/cuda/products/slab/slab.h"
+#include "ops/cuda/products/vector/gemv.h"
 
 namespace qn::cuda {
 namespace {

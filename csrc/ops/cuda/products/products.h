@@ -8,7 +8,7 @@
 #include <cstddef>
 
 #include "ops/candidates.h"
-#include "ops/cuda/products/matrix.h"
+#include "ops/cuda/products/weights.h"
 
 namespace qn::cuda {
 

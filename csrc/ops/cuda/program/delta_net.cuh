@@ -1,5 +1,5 @@
-// A stage of the delta net. Each finisher has a team of multipliers, with which it takes one part.
-// A head's parts lie in different blocks, so its norm is left to the stage that follows.
+// A pass of the delta net. Each finisher has a team of multipliers, with which it takes one part.
+// A head's parts lie in different blocks, so its norm is left to the pass that follows.
 #pragma once
 
 #include "ops/cuda/delta/token.cuh"
@@ -47,15 +47,15 @@ __device__ __forceinline__ void push_conv(const DeltaArgs& args) {
          channel += 4 * kWarp * gridDim.x) {
         const ConvState state(args, 0, channel);
         const float4 older = state.read<float4>(1), newer = state.read<float4>(2);
-        const float4* const mail = &at<float4>(args.q.data + shared().half + channel);
-        const float4 x = await([&] { return load_relaxed(mail); });
+        const float4* const published = &at<float4>(args.q.data + shared().half + channel);
+        const float4 x = await([&] { return load_relaxed(published); });
         state.write(0, older), state.write(1, newer), state.write(2, x);
     }
 }
 
 // The team's first half fetches an element of q and of v, and its second half of k and of z.
-__device__ __noinline__ inline void update_part(int stage, int team) {
-    const Task& task = shared().tasks[stage];
+__device__ __noinline__ inline void update_part(int pass, int team) {
+    const Task& task = shared().tasks[pass];
     const DeltaArgs& args = shared().delta_nets[task.delta_net];
     const int thread = threadIdx.x % kTeamThreads;
     if (!args.is_net || args.net.n_taps != kMaxConvTaps) __builtin_unreachable();
@@ -96,14 +96,14 @@ __device__ __noinline__ inline void update_part(int stage, int team) {
     state.store();
 }
 
-// Posts the part's output times its gain, and after all outputs its sum of squares.
+// Publishes the part's output times its gain, and after all outputs its sum of squares.
 __device__ __forceinline__ void finish_part(const Task& task, int team, int half) {
     const DeltaArgs& args = shared().delta_nets[task.delta_net];
     const int part = part_of(team), lane = lane_index();
     const bool exists = part < args.heads.n_value * kHeadParts;
-    float* const output = opaque_pointer(task.mail + half + part * kPartRows + lane);
+    float* const output = opaque_pointer(task.published + half + part * kPartRows + lane);
     float* const squares =
-        opaque_pointer(task.mail + half + args.heads.value_width() + part * kPartRows);
+        opaque_pointer(task.published + half + args.heads.value_width() + part * kPartRows);
     const float eps = args.net.eps, net_scale = args.scale;
     meet(kInputsReady);
 
@@ -114,9 +114,9 @@ __device__ __forceinline__ void finish_part(const Task& task, int team, int half
 
     if (!exists) return;
     const float o = scale * shared().terms[team * kPartRows + lane];
-    post(output, o * gain);
+    publish(output, o * gain);
     const float sum = warp_sum(o * o);
-    if (lane == 0) post(squares, sum);
+    if (lane == 0) publish(squares, sum);
 }
 
 }  // namespace qn::cuda::program

@@ -8,33 +8,34 @@ namespace qn::cuda::program {
 
 class Fetcher {
 public:
-    __device__ __forceinline__ void run(int n_stages) {
+    __device__ __forceinline__ void run(int n_passes) {
         int before_last = -1;
 #pragma unroll 1
-        for (int stage = 0;; ++stage) {
-            if (stage < n_stages && shared().tasks[stage].kind == Work::kDeltaNet) continue;
+        for (int pass = 0;; ++pass) {
+            if (pass < n_passes && shared().tasks[pass].kind == Work::kDeltaNet) continue;
             // This product's weights take the place of those before the last.
-            retire(stage < n_stages ? before_last : stage - 1);
-            if (stage == n_stages) return;
-            fetch(shared().tasks[stage]);
-            shared().asked[stage].arrive();
-            before_last = last_, last_ = stage;
+            retire(pass < n_passes ? before_last : pass - 1);
+            if (pass == n_passes) return;
+            fetch(shared().tasks[pass]);
+            shared().asked[pass].arrive();
+            before_last = last_, last_ = pass;
         }
     }
 
 private:
-    // Pieces are asked for in waves. Mail queues behind them, so a projection's, which are fetched
+    // Pieces are asked for in waves. Polls queue behind them, so a projection's, which are fetched
     // early, may only fill a window. Experts are awaited, and have no such limit.
     static constexpr int kWaveBytes = 20000, kWindowBytes = 48000;
 
-    // Waits for the stages up to `last`.
+    // Waits for the passes up to `last`.
     __device__ __forceinline__ void outlast(int last) {
 #pragma unroll 1
-        for (; n_ended_ <= last; ++n_ended_) see_off(n_ended_), shared().finished[n_ended_].wait(0);
+        for (; n_ended_ <= last; ++n_ended_)
+            await_exit(n_ended_), shared().finished[n_ended_].wait(0);
     }
 
-    // The stage after a delta net has had mail from all of its parts, which have therefore read the
-    // conv's state.
+    // The pass after a delta net has had results from all of its parts, which have therefore read
+    // the conv's state.
     __device__ __forceinline__ void retire(int last) {
 #pragma unroll 1
         for (; n_retired_ <= last; ++n_retired_) {
@@ -64,8 +65,8 @@ private:
         const int first_row = (unit >> is_up) * strip.tile_rows;
         const int bytes = min(task.n_rows - first_row, strip.tile_rows) * strip.row_bytes;
         const int depth = task.depth(unit, slot), piece = n_fetched_ + lane;
-        const bool evicts = depth + strip.staging.tile_bytes() + last_bytes_ > kWeightBytes;
-        const int tile_bytes = task.strips[0].staging.tile_bytes();
+        const bool evicts = depth + strip.tiling.tile_bytes() + last_bytes_ > kWeightBytes;
+        const int tile_bytes = task.strips[0].tiling.tile_bytes();
         const int wave = max(quotient(kWaveBytes, tile_bytes), 1);
         const int window =
             max(quotient(task.kind == Work::kProject ? kWindowBytes : kWeightBytes, tile_bytes), 2);
@@ -93,11 +94,11 @@ private:
 
     __device__ __forceinline__ static void copy(uint8_t* to, const uint8_t* from, int bytes,
                                                 const Strip& strip, Barrier& barrier) {
-        const int each = strip.staging.copy_rows * strip.row_bytes;
+        const int each = strip.tiling.copy_rows * strip.row_bytes;
         bytes = round_up(bytes, 16);
         barrier.arrive_expecting(bytes);
 #pragma unroll 1
-        for (; bytes > 0; bytes -= each, from += each, to += strip.staging.pitch)
+        for (; bytes > 0; bytes -= each, from += each, to += strip.tiling.pitch)
             copy_bytes(to, from, min(bytes, each), barrier);
     }
 

@@ -1,5 +1,5 @@
-// The warps that add up a product's terms, in a fixed order, and post the results. A thread takes
-// a row at a time, and has all but the terms in hand before they come.
+// The warps that add up a product's terms, in a fixed order, and publish the results. A thread
+// takes a row at a time, and has all but the terms in hand before they come.
 #pragma once
 
 #include "ops/cuda/float4.cuh"
@@ -20,7 +20,7 @@ public:
           n_columns_(task.n_columns()),
           pitch_(task.pitch),
           tile_rows_(task.strips[0].tile_rows),
-          mail_(opaque_pointer(task.mail + half)),
+          published_(opaque_pointer(task.published + half)),
           y_(opaque_pointer(task.y)) {}
 
     // While the multipliers work, shared memory is slow to answer: what can be is read before.
@@ -31,7 +31,7 @@ public:
         // A product with a residual has no more rows than there are threads.
         const Source source = task_.residual;
         const bool has_residual = source.data && thread_ < n_rows_;
-        const float* const residual = source.data + (source.is_mail ? half_ : 0) + thread_;
+        const float* const residual = source.data + (source.is_published ? half_ : 0) + thread_;
         const auto read_residual = [&] { return has_residual ? load_relaxed(residual) : 0; };
         float addend = read_residual();
         meet(kInputsReady);
@@ -47,8 +47,8 @@ public:
                 return silu(factor * total(terms)) * (weight * total(terms + apart));
             });
         } else {
-            if (__any_sync(kAllLanes, __float_as_uint(addend) == kNoMail))
-                addend = await(read_residual, source.is_mail);
+            if (__any_sync(kAllLanes, __float_as_uint(addend) == kUnpublished))
+                addend = await(read_residual, source.is_published);
             finish(thread_, kThreads,
                    [&](const float* terms) { return addend + factor * total(terms); });
         }
@@ -62,7 +62,7 @@ private:
 #pragma unroll 1
         for (int row = thread_; row < n_rows_; row += kThreads, terms += step * pitch_) {
             const float value = result(shared().terms + terms);
-            post(mail_ + row, value);
+            publish(published_ + row, value);
             if (y_) y_[row] = value;
         }
     }
@@ -96,7 +96,7 @@ private:
 
     const Task& task_;
     const int thread_, half_, n_rows_, n_columns_, pitch_, tile_rows_;
-    float *const mail_, *const y_;
+    float *const published_, *const y_;
 };
 
 }  // namespace qn::cuda::program

@@ -1,25 +1,25 @@
-// A program's kernel: one block on each multiprocessor, whose warps go through the stages in four
-// roles: multipliers, finishers, an usher and a fetcher.
+// A program's kernel: one block on each multiprocessor, whose warps go through the passes in four
+// roles: multipliers, finishers, a planner and a fetcher.
 #include "ops/cuda/program/fetcher.cuh"
 #include "ops/cuda/program/finisher.cuh"
 #include "ops/cuda/program/multiplier.cuh"
+#include "ops/cuda/program/planner.cuh"
 #include "ops/cuda/program/set_up.cuh"
-#include "ops/cuda/program/usher.cuh"
 
 namespace qn::cuda::program {
 namespace {
 
-__device__ __forceinline__ void multiply(int n_stages, int warp) {
+__device__ __forceinline__ void multiply(int n_passes, int warp) {
     meet(kTermsReady);
     wait_for_inputs();
 #pragma unroll 1
-    for (int stage = 0; stage < n_stages; ++stage) {
-        if (shared().tasks[stage].kind == Work::kDeltaNet) {
-            update_part(stage, team_of(warp));
+    for (int pass = 0; pass < n_passes; ++pass) {
+        if (shared().tasks[pass].kind == Work::kDeltaNet) {
+            update_part(pass, team_of(warp));
         } else {
-            take_seat(stage, warp);
+            run_job(pass, warp);
         }
-        leave(stage);
+        leave(pass);
     }
 }
 
@@ -29,13 +29,13 @@ __device__ __forceinline__ void finish(const Program& program, int thread) {
     const int half = __ldcg(program.halves + blockIdx.x);
     if (thread == 0) shared().half = half;
 #pragma unroll 1
-    for (int stage = 0; stage < program.n_stages; ++stage) {
-        if (const Task& task = shared().tasks[stage]; task.kind == Work::kDeltaNet) {
+    for (int pass = 0; pass < program.n_passes; ++pass) {
+        if (const Task& task = shared().tasks[pass]; task.kind == Work::kDeltaNet) {
             finish_part(task, thread / kWarp, half);
         } else {
-            Finisher(task, thread, half).run(shared().asked[stage]);
+            Finisher(task, thread, half).run(shared().asked[pass]);
         }
-        shared().finished[stage].arrive();
+        shared().finished[pass].arrive();
     }
 }
 
@@ -45,13 +45,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
     const int warp = uniform(warp_index());
     set_up(program, warp);
     if (warp < kMultipliers) {
-        multiply(program.n_stages, warp);
+        multiply(program.n_passes, warp);
     } else if (warp < kMultipliers + kFinishers) {
         finish(program, int(threadIdx.x) - kMultipliers * kWarp);
     } else if (warp == kMultipliers + kFinishers) {
-        usher(program);
+        planner(program);
     } else {
-        Fetcher().run(program.n_stages);
+        Fetcher().run(program.n_passes);
     }
 }
 

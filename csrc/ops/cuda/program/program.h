@@ -21,14 +21,14 @@ struct ProgramOp {
 };
 
 // Device memory through which a program's blocks reach each other. It serves one stream.
-class Mailroom {
+class Exchange {
 public:
     static constexpr int kFloats = 160 << 10;  // in each of its two halves
 
-    Mailroom();
-    float* mail() const { return memory_.get(); }
+    Exchange();
+    float* values() const { return memory_.get(); }
     // For each block, the offset of the half that the next program will use.
-    int* halves() const { return reinterpret_cast<int*>(mail() + 2 * kFloats); }
+    int* halves() const { return reinterpret_cast<int*>(values() + 2 * kFloats); }
 
 private:
     std::shared_ptr<float> memory_;
@@ -40,7 +40,7 @@ bool runs_programs();
 // Launches as many of the first ops as one kernel can take, and returns their number: none, if
 // they would be no faster than with a kernel each. Op i writes the GPU's clock to stamps[i] as it
 // starts, unless that is null.
-size_t launch_program(const std::vector<ProgramOp>& ops, const Mailroom& mailroom, uint64_t* stamps,
+size_t launch_program(const std::vector<ProgramOp>& ops, const Exchange& exchange, uint64_t* stamps,
                       void* stream);
 
 }  // namespace qn::cuda

@@ -1,4 +1,4 @@
-// What a block does before its first stage: each warp turns one stage into the block's task.
+// What a block does before its first pass: each warp turns one pass into the block's task.
 #pragma once
 
 #include "ops/cuda/products/formats.cuh"
@@ -19,47 +19,47 @@ __device__ __forceinline__ void copy_by_warp(T& to, const T& from) {
     __syncwarp();
 }
 
-__device__ __forceinline__ void resolve(const Stage& stage, Task& task) {
-    copy_by_warp<Work>(task, stage);
-    if (stage.kind == Work::kDeltaNet) return void(task.n_units = 0);
+__device__ __forceinline__ void resolve(const Pass& pass, Task& task) {
+    copy_by_warp<Work>(task, pass);
+    if (pass.kind == Work::kDeltaNet) return void(task.n_units = 0);
     const int block = int(blockIdx.x);
     int index = 0;
     for (int i = 1; i < Projection::kMaxMatrices; ++i)
-        index += i < stage.n_shares && block >= stage.shares[i].first_block;
-    const bool is_up = stage.kind == Work::kExpertsUp,
+        index += i < pass.n_shares && block >= pass.shares[i].first_block;
+    const bool is_up = pass.kind == Work::kExpertsUp,
                is_routed = is_up && index == Mixture::kRouted;
-    copy_by_warp(task.strips[0], stage.strips[index]);
-    copy_by_warp(task.strips[1], stage.strips[index + (is_up ? 2 : stage.n_slots > 1)]);
+    copy_by_warp(task.strips[0], pass.strips[index]);
+    copy_by_warp(task.strips[1], pass.strips[index + (is_up ? 2 : pass.n_slots > 1)]);
     if (lane_index() != 0) return;
 
-    const Share share = stage.shares[index];
+    const Share share = pass.shares[index];
     const int rank = block - share.first_block,
-              slot = is_routed ? min(quotient(rank, share.slot_blocks), stage.n_used - 1) : 0;
+              slot = is_routed ? min(quotient(rank, share.slot_blocks), pass.n_used - 1) : 0;
     const int first_row = share.first_row + (rank - slot * share.slot_blocks) * share.block_rows;
     const int n_rows = max(min(share.end_row - first_row, share.block_rows), 0);
     const int tile_rows = task.strips[0].tile_rows;
     task.n_rows = n_rows, task.n_units = quotient(n_rows + tile_rows - 1, tile_rows) << is_up;
     task.slot = is_routed ? slot : -1;
     for (Strip& strip : task.strips) strip.data += int64_t(first_row) * strip.row_bytes;
-    const int offset = share.offset + slot * stage.n_out + first_row;
-    task.mail += offset;
+    const int offset = share.offset + slot * pass.n_out + first_row;
+    task.published += offset;
     if (task.y) task.y += offset;
     if (task.residual.data) task.residual.data += first_row;
 }
 
 __device__ __forceinline__ void set_up(const Program& program, int warp) {
-    static_assert(kMaxStages <= kWarps && kMaxDeltaNets <= kWarps);
+    static_assert(kMaxPasses <= kWarps && kMaxDeltaNets <= kWarps);
     // Through a pointer, lanes load side by side what the constant cache would miss line by line.
     const Program& source = *opaque_pointer(&program);
-    Stage& stage = (&at<Stage>(shared().weights))[warp];
-    if (warp < program.n_stages) copy_by_warp(stage, source.stages[warp]);
+    Pass& pass = (&at<Pass>(shared().weights))[warp];
+    if (warp < program.n_passes) copy_by_warp(pass, source.passes[warp]);
     if (const int net = kWarps - 1 - warp; net < kMaxDeltaNets)
         copy_by_warp(shared().delta_nets[net], source.delta_nets[net]);
-    if (warp < program.n_stages) resolve(stage, shared().tasks[warp]);
+    if (warp < program.n_passes) resolve(pass, shared().tasks[warp]);
     // A warp initialises one barrier at a time, so all take a few.
     if (lane_index() == 0) {
         for (int i = warp; i < kMaxPieces; i += kWarps) shared().fetched[i].init(1);
-        if (warp < kMaxStages)
+        if (warp < kMaxPasses)
             shared().asked[warp].init(kWarp), shared().finished[warp].init(kFinishers * kWarp);
         publish_to_copy_engine();
     }

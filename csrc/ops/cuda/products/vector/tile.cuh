@@ -4,8 +4,8 @@
 #include <type_traits>
 
 #include "ops/cuda/products/formats.cuh"
-#include "ops/cuda/products/gemv.h"
-#include "ops/cuda/products/gemv_input.cuh"
+#include "ops/cuda/products/vector/gemv.h"
+#include "ops/cuda/products/vector/input.cuh"
 
 namespace qn::cuda::gemv {
 
@@ -25,14 +25,14 @@ struct QuantizedRows {
     static constexpr int kRows = kTileRows;
 
     // Neighbouring rows of the tensor core come from different copies.
-    __device__ __forceinline__ static int row(const Staging& s, int which) {
+    __device__ __forceinline__ static int row(const Tiling& s, int which) {
         const int g = lane_index() / 4;
         if (s.copy_rows == 1) return g + 8 * which;
         return (g & ((1 << s.log_copies) - 1)) * s.copy_rows + (g >> s.log_copies) +
                which * s.copy_rows / 2;
     }
 
-    __device__ __forceinline__ static int own_row(const Staging& s) {
+    __device__ __forceinline__ static int own_row(const Tiling& s) {
         return lane_index() % 4 < 2 ? row(s, lane_index() % 2) : -1;
     }
 };
@@ -93,9 +93,9 @@ private:
 struct FloatRows {
     static constexpr int kRows = kFloatTileRows;
 
-    __device__ __forceinline__ static int row(const Staging&, int which) { return which; }
+    __device__ __forceinline__ static int row(const Tiling&, int which) { return which; }
 
-    __device__ __forceinline__ static int own_row(const Staging&) {
+    __device__ __forceinline__ static int own_row(const Tiling&) {
         return lane_index() % 8 == 0 ? lane_index() / 8 : -1;
     }
 };

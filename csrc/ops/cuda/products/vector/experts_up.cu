@@ -1,6 +1,6 @@
 // The experts' first phase for a few tokens. A block takes some rows of gate and up of one slot.
 #include "ops/cuda/products/choice.cuh"
-#include "ops/cuda/products/gemv_finish.cuh"
+#include "ops/cuda/products/vector/finish.cuh"
 
 namespace qn::cuda::gemv {
 namespace {
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     if (first_row >= m.gate[kind].n_out) return;
     const auto strip_of = [&](int team) {
         return Strip{
-            (team ? m.up : m.gate)[kind], plan.stagings[team][kind],
+            (team ? m.up : m.gate)[kind], plan.tilings[team][kind],
             team * plan.team_bytes,       first_row,
             plan.block_rows[kind],        plan.layout.n_teams == 1 ? m.up[kind].data : nullptr};
     };

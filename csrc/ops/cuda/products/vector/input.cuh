@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/cuda/common.cuh"
-#include "ops/cuda/products/matrix.h"
+#include "ops/cuda/products/weights.h"
 
 namespace qn::cuda::gemv {
 

@@ -5,7 +5,7 @@
 // first.
 #pragma once
 
-#include "ops/cuda/products/gemm.h"
+#include "ops/cuda/products/matrix/gemm.h"
 
 namespace qn::cuda::gemm {
 

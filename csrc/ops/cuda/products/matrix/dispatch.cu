@@ -1,6 +1,6 @@
 // Sends tokens to their experts, and gathers the results.
 #include "ops/cuda/products/choice.cuh"
-#include "ops/cuda/products/gemm.h"
+#include "ops/cuda/products/matrix/gemm.h"
 
 namespace qn::cuda::gemm {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/cuda/common.cuh"
-#include "ops/cuda/products/gemm.h"
+#include "ops/cuda/products/matrix/gemm.h"
 
 namespace qn::cuda::gemm {
 

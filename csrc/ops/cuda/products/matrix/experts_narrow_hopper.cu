@@ -1,5 +1,5 @@
 // The experts' kernel for few tokens of each.
-#include "ops/cuda/products/gemm_experts.cuh"
+#include "ops/cuda/products/matrix/experts.cuh"
 
 namespace qn::cuda::gemm {
 

@@ -1,5 +1,5 @@
 // The matrix form on the tensor cores of compute capability 8.0 and up.
-#include "ops/cuda/products/gemm.cuh"
+#include "ops/cuda/products/matrix/block.cuh"
 
 namespace qn::cuda::gemm {
 namespace {

@@ -1,7 +1,7 @@
 // The experts' second phase for a few tokens. A block takes the same rows from every slot of one
 // token, and all add to the same sums.
 #include "ops/cuda/products/choice.cuh"
-#include "ops/cuda/products/gemv_finish.cuh"
+#include "ops/cuda/products/vector/finish.cuh"
 
 namespace qn::cuda::gemv {
 namespace {
@@ -19,7 +19,7 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     const int token = int(blockIdx.y), first_row = int(blockIdx.x) * plan.block_rows[0];
     const auto strip_of = [&](int slot) {
         const int kind = slot == m.n_used;
-        return Strip{m.down[kind], plan.stagings[0][kind], slot * plan.team_bytes, first_row,
+        return Strip{m.down[kind], plan.tilings[0][kind], slot * plan.team_bytes, first_row,
                      plan.block_rows[0]};
     };
     const Block block(layout, m.input.books);

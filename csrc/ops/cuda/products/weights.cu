@@ -1,4 +1,4 @@
-#include "ops/cuda/products/matrix.h"
+#include "ops/cuda/products/weights.h"
 
 #include <cmath>
 #include <cstring>

@@ -9,14 +9,14 @@
 #pragma once
 
 #include "ops/cuda/hopper.cuh"
-#include "ops/cuda/products/gemv_tile.cuh"
+#include "ops/cuda/products/vector/tile.cuh"
 
 namespace qn::cuda::gemv {
 
 // A team's rows.
 struct Strip {
     const Matrix& matrix;
-    const Staging& staging;
+    const Tiling& tiling;
     int offset;  // among the block's weights
     int first_row, most_rows;
     // A matrix like the first, whose same rows follow in further tiles.
@@ -163,7 +163,7 @@ private:
             const int team = turn - tile * layout_.n_teams;
             const Strip strip = strip_of(team);
             const Matrix& m = strip.matrix;
-            const Staging& s = strip.staging;
+            const Tiling& s = strip.tiling;
             const bool is_sequel = strip.sequel && tile * tile_rows(m) >= strip.padded_rows();
             const int tile_row = tile * tile_rows(m) - (is_sequel ? strip.padded_rows() : 0);
             const bool exists = lane_index() < at_once && tile_row < strip.n_rows();
@@ -212,7 +212,7 @@ private:
     __device__ __forceinline__ void multiply(const Strip& strip, const Task& task,
                                              Wait wait) const {
         const Matrix& m = strip.matrix;
-        const Staging& s = strip.staging;
+        const Tiling& s = strip.tiling;
         const int team = this->team(), member = warp_ - 1 - team * layout_.team_warps;
         const int warp_chunks = kChunks == 1 ? 1 : layout_.warp_chunks,
                   own_chunk = member * warp_chunks;
@@ -226,7 +226,7 @@ private:
             const int chunk = segment * layout_.segment_chunks();
             const int first = (chunk + own_chunk) * kChunk,
                       size = min(m.n_in - first, warp_chunks * kChunk);
-            const auto staged = [&](int row) {
+            const auto placed = [&](int row) {
                 const int within = row & (s.copy_rows - 1),
                           copy = (row << s.log_copies) / Tile::kRows;
                 const int address = int(uintptr_t(m.data)) + chunk * F::kChunkBytes +
@@ -235,8 +235,8 @@ private:
                        (address & (16 - F::kAlignment)) + within * m.row_bytes +
                        own_chunk * F::kChunkBytes;
             };
-            const int upper = opaque(staged(Tile::row(s, 0))),
-                      lower = opaque(staged(Tile::row(s, 1)));
+            const int upper = opaque(placed(Tile::row(s, 0))),
+                      lower = opaque(placed(Tile::row(s, 1)));
             Values weights[kChunks];
 #pragma unroll
             for (int c = 0; c < kChunks && kNormed; ++c) {

@@ -1,9 +1,9 @@
 // Plans the matrix form's products, and launches their kernels in order.
-#include "ops/cuda/products/gemm.h"
+#include "ops/cuda/products/matrix/gemm.h"
 
 #include <algorithm>
 
-#include "ops/cuda/products/gemm_experts.h"
+#include "ops/cuda/products/matrix/experts.h"
 
 namespace qn::cuda::gemm {
 namespace {

@@ -1,5 +1,5 @@
 // Projections of a few tokens.
-#include "ops/cuda/products/gemv_finish.cuh"
+#include "ops/cuda/products/vector/finish.cuh"
 
 namespace qn::cuda::gemv {
 namespace {
@@ -12,8 +12,7 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     if (index >= plan.blocks.size()) return;
     const int which = plan.blocks.matrix_of(index);
     const int first_row = (index - plan.blocks.first(which)) * plan.block_rows[which];
-    const Strip strip{p.matrices[which], plan.stagings[which], 0, first_row,
-                      plan.block_rows[which]};
+    const Strip strip{p.matrices[which], plan.tilings[which], 0, first_row, plan.block_rows[which]};
     const ProductInput& in = p.input;
     const Block block(plan.layout, in.books);
     if (!block.is_helper()) {

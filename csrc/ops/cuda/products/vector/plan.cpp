@@ -2,7 +2,7 @@
 //
 // A kernel's weights arrive while earlier ones run only if its blocks are resident beside theirs.
 // So one token's kernel fits on the GPU at once, in about half of its registers and shared memory.
-#include "ops/cuda/products/gemv.h"
+#include "ops/cuda/products/vector/gemv.h"
 
 #include <algorithm>
 #include <numeric>
@@ -14,8 +14,8 @@ namespace {
 // As few warps as need no more segments for `n_chunks` than `most` would.
 int even_warps(int n_chunks, int most) { return ceil_div(n_chunks, ceil_div(n_chunks, most)); }
 
-int strip_bytes(const Matrix& m, const Staging& staging, int n_rows) {
-    return ceil_div(n_rows, tile_rows(m)) * staging.tile_bytes();
+int strip_bytes(const Matrix& m, const Tiling& tiling, int n_rows) {
+    return ceil_div(n_rows, tile_rows(m)) * tiling.tile_bytes();
 }
 
 // Whether their rows lie alike in shared memory.
@@ -33,20 +33,20 @@ int budget(int percent) { return int(current_gpu().shared_bytes) * percent / 100
 
 }  // namespace
 
-Staging Staging::of(const Matrix& m, int segment_chunks) {
+Tiling Tiling::of(const Matrix& m, int segment_chunks) {
     // The copy engine is slow to take many copies, but rows that lie a multiple of 32 bytes apart
     // meet in the banks. Copies an odd number of units apart spread them out. Formats that are read
     // 16 bytes at a time have only two rows in the banks at once.
     int n_copies = m.quantized ? std::max(std::gcd(m.row_bytes, 128) / 16, 1) : 1;
     if (m.span == m.chunk_bytes) n_copies = std::min(n_copies, 2);
     if (segment_chunks) n_copies = tile_rows(m);
-    Staging staging{0, tile_rows(m) / n_copies, 0};
-    while (1 << staging.log_copies < n_copies) ++staging.log_copies;
+    Tiling tiling{0, tile_rows(m) / n_copies, 0};
+    while (1 << tiling.log_copies < n_copies) ++tiling.log_copies;
     const int row_bytes =
         segment_chunks ? std::min(m.row_bytes, segment_chunks * m.chunk_bytes) : m.row_bytes;
-    const int bytes = staging.copy_rows * row_bytes;
-    staging.pitch = round_up(bytes + (m.span > m.chunk_bytes ? 14 : 0), 16) | 16;
-    return staging;
+    const int bytes = tiling.copy_rows * row_bytes;
+    tiling.pitch = round_up(bytes + (m.span > m.chunk_bytes ? 14 : 0), 16) | 16;
+    return tiling;
 }
 
 Layout::Layout(int n_teams, int team_warps, int warp_chunks, std::initializer_list<Matrix> matrices)
@@ -58,13 +58,13 @@ Layout::Layout(int n_teams, int team_warps, int warp_chunks, std::initializer_li
     }
 }
 
-Staging Layout::stage(const Matrix& m, int n_rows) {
+Tiling Layout::place(const Matrix& m, int n_rows) {
     if (m.n_out == 0) return {};
-    const Staging staging = Staging::of(m, n_segments > 1 ? segment_chunks() : 0);
+    const Tiling tiling = Tiling::of(m, n_segments > 1 ? segment_chunks() : 0);
     team_tiles = std::max(team_tiles, ceil_div(n_rows, tile_rows(m)));
-    log_copies = std::max(log_copies, staging.log_copies);
+    log_copies = std::max(log_copies, tiling.log_copies);
     chunk_scratch = std::max(chunk_scratch, kChunk * (m.quantized ? 2 : 4));
-    return staging;
+    return tiling;
 }
 
 void Layout::finish(int n_sums, int n_terms, const Codebooks* codebooks, int weight_bytes) {
@@ -85,7 +85,7 @@ void Layout::finish_streaming(int n_sums, int n_terms, const Codebooks* codebook
     bytes += n_buffers * buffer_bytes;
 }
 
-ProjectPlan::ProjectPlan(const Projection& p) : block_rows{}, stagings{} {
+ProjectPlan::ProjectPlan(const Projection& p) : block_rows{}, tilings{} {
     const Matrix* m = p.matrices;
     const int n_chunks = m[0].n_chunks();
     const int n_rows = m[0].n_out + m[1].n_out + m[2].n_out + m[3].n_out;
@@ -97,10 +97,10 @@ ProjectPlan::ProjectPlan(const Projection& p) : block_rows{}, stagings{} {
         blocks = {};
         int weight_bytes = 0;
         for (int i = 0; i < p.n_matrices; ++i) {
-            const int tile = tile_rows(m[i]), fit = room / layout.stage(m[i], tile).tile_bytes();
+            const int tile = tile_rows(m[i]), fit = room / layout.place(m[i], tile).tile_bytes();
             block_rows[i] = tile * std::clamp(fit, 1, ceil_div(wanted, tile));
-            stagings[i] = layout.stage(m[i], block_rows[i]);
-            weight_bytes = std::max(weight_bytes, strip_bytes(m[i], stagings[i], block_rows[i]));
+            tilings[i] = layout.place(m[i], block_rows[i]);
+            weight_bytes = std::max(weight_bytes, strip_bytes(m[i], tilings[i], block_rows[i]));
             blocks.add(i, ceil_div(m[i].n_out, block_rows[i]));
         }
         const int most_rows =
@@ -146,9 +146,9 @@ ExpertPlan ExpertPlan::up(const Mixture& m) {
         for (int i = 0; i < 4; ++i) {
             const Matrix& w = (i < 2 ? m.gate : m.up)[i % 2];
             const int rows = plan.block_rows[i % 2];
-            const Staging staging = plan.stagings[i / 2][i % 2] = plan.layout.stage(w, rows);
-            plan.team_bytes = std::max(plan.team_bytes, strip_bytes(w, staging, rows));
-            tile_bytes = std::max(tile_bytes, staging.tile_bytes());
+            const Tiling tiling = plan.tilings[i / 2][i % 2] = plan.layout.place(w, rows);
+            plan.team_bytes = std::max(plan.team_bytes, strip_bytes(w, tiling, rows));
+            tile_bytes = std::max(tile_bytes, tiling.tile_bytes());
         }
         plan.layout.team_tiles *= 2 / n_teams;
         const int n_sums = 2 * round_up(n_rows, kTileRows);
@@ -180,12 +180,12 @@ std::optional<ExpertPlan> streaming_down(const Mixture& m) {
     const int n_rows =
         std::min(round_up(ceil_div(routed.n_out, token_blocks), tile), kMaxStreamedRows);
     ExpertPlan plan{Layout(m.n_slots(), n_chunks, 1, {routed}), {n_rows, n_rows}, 0, {}};
-    Staging* const stagings = plan.stagings[0];
-    for (int kind = 0; kind < 2; ++kind) stagings[kind] = plan.layout.stage(m.down[kind], n_rows);
+    Tiling* const tilings = plan.tilings[0];
+    for (int kind = 0; kind < 2; ++kind) tilings[kind] = plan.layout.place(m.down[kind], n_rows);
     plan.layout.finish_streaming(round_up(n_rows, kTileRows), n_terms, m.input.books,
-                                 m.n_used * stagings[0].tile_bytes() + stagings[1].tile_bytes(),
+                                 m.n_used * tilings[0].tile_bytes() + tilings[1].tile_bytes(),
                                  budget(90));
-    plan.team_bytes = plan.layout.n_buffers * stagings[0].tile_bytes();
+    plan.team_bytes = plan.layout.n_buffers * tilings[0].tile_bytes();
     if (plan.layout.bytes > budget(100)) return {};
     return plan;
 }
@@ -204,8 +204,8 @@ ExpertPlan ExpertPlan::down(const Mixture& m) {
         plan.layout = Layout(m.n_slots(), n_warps, warp_chunks, {m.down[0], m.down[1]});
         int bytes[2];
         for (int kind = 0; kind < 2; ++kind) {
-            plan.stagings[0][kind] = plan.layout.stage(m.down[kind], n_rows);
-            bytes[kind] = strip_bytes(m.down[kind], plan.stagings[0][kind], n_rows);
+            plan.tilings[0][kind] = plan.layout.place(m.down[kind], n_rows);
+            bytes[kind] = strip_bytes(m.down[kind], plan.tilings[0][kind], n_rows);
         }
         plan.team_bytes = bytes[Mixture::kRouted];
         plan.layout.finish(round_up(n_rows, kTileRows), m.n_slots() * plan.layout.segment_chunks(),

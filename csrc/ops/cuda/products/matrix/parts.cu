@@ -1,6 +1,6 @@
 // Turns the partial sums of a split projection into its results.
 #include "ops/cuda/common.cuh"
-#include "ops/cuda/products/gemm.h"
+#include "ops/cuda/products/matrix/gemm.h"
 
 namespace qn::cuda::gemm {
 namespace {

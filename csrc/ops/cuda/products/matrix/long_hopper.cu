@@ -4,7 +4,7 @@
 // A block stays on its multiprocessor and works through a run of tiles, two at a time where they
 // share their rows. The copy engine brings the tokens, so the two warpgroups meet at no barrier:
 // they fall into turns, one decoding while the other multiplies.
-#include "ops/cuda/products/gemm.cuh"
+#include "ops/cuda/products/matrix/block.cuh"
 #include "ops/cuda/tile_ring.cuh"
 
 namespace qn::cuda::gemm {

@@ -1,5 +1,5 @@
 // Plans the slab form's blocks.
-#include "ops/cuda/products/slab.h"
+#include "ops/cuda/products/slab/slab.h"
 
 #include <algorithm>
 

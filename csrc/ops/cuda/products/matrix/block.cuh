@@ -6,8 +6,8 @@
 // The tokens' halves are shared by the block, and arrive half a chunk at a time.
 #pragma once
 
-#include "ops/cuda/products/gemm_roles.cuh"
 #include "ops/cuda/products/halves.cuh"
+#include "ops/cuda/products/matrix/roles.cuh"
 #include "ops/cuda/swizzle.cuh"
 
 namespace qn::cuda::gemm {

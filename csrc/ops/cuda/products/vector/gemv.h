@@ -18,9 +18,9 @@ constexpr int tile_rows(const Matrix& m) { return m.quantized ? kTileRows : kFlo
 
 // How a matrix's tiles lie in shared memory. Each comes in 2^log_copies copies of consecutive rows,
 // `pitch` apart. Copies move 16-byte units, so each keeps the skew of its first row.
-struct Staging {
+struct Tiling {
     // For whole rows, or else for a segment of each.
-    static Staging of(const Matrix& m, int segment_chunks = 0);
+    static Tiling of(const Matrix& m, int segment_chunks = 0);
 
     int log_copies, copy_rows, pitch;
 
@@ -33,8 +33,8 @@ struct Layout {
     Layout() = default;
     Layout(int n_teams, int team_warps, int warp_chunks, std::initializer_list<Matrix> matrices);
 
-    Staging stage(const Matrix& m, int n_rows);
-    // Call it once all matrices are staged. There are n_sums sums of n_terms each.
+    Tiling place(const Matrix& m, int n_rows);
+    // Call it once all matrices are placed. There are n_sums sums of n_terms each.
     void finish(int n_sums, int n_terms, const Codebooks* books, int weight_bytes);
     // The same, for tiles that stream through as many buffers as fit in `room`, and at least two.
     void finish_streaming(int n_sums, int n_terms, const Codebooks* books, int buffer_bytes,
@@ -63,7 +63,7 @@ struct ProjectPlan {
     Layout layout;
     MatrixBlocks blocks;
     int block_rows[Projection::kMaxMatrices];
-    Staging stagings[Projection::kMaxMatrices];
+    Tiling tilings[Projection::kMaxMatrices];
 };
 
 void project(const Projection& p, void* stream);
@@ -85,7 +85,7 @@ struct ExpertPlan {
     Layout layout;
     int block_rows[2];  // by kind
     int team_bytes;
-    Staging stagings[2][2];  // of gate and up, or of down alone; by kind
+    Tiling tilings[2][2];  // of gate and up, or of down alone; by kind
 };
 
 void experts_up(const Mixture& m, const Handover& h, void* stream);

@@ -1,7 +1,7 @@
 // The matrix form on Hopper's warpgroup products, which read the inputs from shared memory once for
 // four warps.
 #include "ops/cuda/hopper.cuh"
-#include "ops/cuda/products/gemm.cuh"
+#include "ops/cuda/products/matrix/block.cuh"
 
 namespace qn::cuda::gemm {
 namespace {

@@ -1,5 +1,5 @@
 // Plans the experts' products on Hopper.
-#include "ops/cuda/products/gemm_experts.h"
+#include "ops/cuda/products/matrix/experts.h"
 
 #include <algorithm>
 

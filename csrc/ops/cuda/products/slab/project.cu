@@ -4,7 +4,7 @@
 // kernel adds parts. A warp fetches its own weights before the wait and its own inputs after it,
 // straight into operand registers, where they serve all the block's tiles.
 #include "ops/cuda/products/halves.cuh"
-#include "ops/cuda/products/slab.h"
+#include "ops/cuda/products/slab/slab.h"
 
 namespace qn::cuda::slab {
 namespace {

@@ -1,11 +1,11 @@
-// The kernel of gemm_experts.h. Decoding is most of its work, so nothing else may hold that up:
+// The kernel of experts.h. Decoding is most of its work, so nothing else may hold that up:
 // warps fetch their own weights without a pause from one pass to the next, further warps gather the
 // tokens, and no barrier spans the block.
 #pragma once
 
 #include "ops/cuda/hopper.cuh"
-#include "ops/cuda/products/gemm.cuh"
-#include "ops/cuda/products/gemm_experts.h"
+#include "ops/cuda/products/matrix/block.cuh"
+#include "ops/cuda/products/matrix/experts.h"
 
 namespace qn::cuda::gemm::experts {
 

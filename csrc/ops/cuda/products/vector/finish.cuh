@@ -1,7 +1,7 @@
 // The end of a block of the vector form.
 #pragma once
 
-#include "ops/cuda/products/gemv.cuh"
+#include "ops/cuda/products/vector/block.cuh"
 
 namespace qn::cuda::gemv {
 

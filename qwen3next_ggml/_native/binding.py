@@ -139,7 +139,7 @@ class Handle:
     """Owns a pointer. A call under way holds a reference, so closing never frees it too soon."""
 
     def __init__(self, kind: str, *arguments: Any) -> None:
-        self._loaded = lib()
+        self._lib = lib()
         self._kind = kind
         result = ffi.new(f"qn_{kind}**")
         try:

@@ -131,8 +131,12 @@ class Model(Handle):
         data: Any = ffi.unpack(info.bytes, info.length) if info.length else b""
         return TokenInfo(data, info.control, info.ends_generation)
 
-    def control_tokens(self) -> list[int]:
+    def added_tokens(self) -> list[int]:
+        """The control and user-defined tokens."""
         pointer, describe = self._pointer, self._lib.qn_token_describe
         info: Any = ffi.new("qn_token_info*")
-        tokens = range(self.info.n_vocab)
-        return [token for token in tokens if not describe(pointer, token, info) and info.control]
+        return [
+            token
+            for token in range(self.info.n_vocab)
+            if not describe(pointer, token, info) and (info.control or info.user_defined)
+        ]

@@ -2,12 +2,15 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from .. import _native
 from ..errors import ModelFileError
+
+_PIECE_LENGTH = 4096
 
 
 class Tokenizer:
@@ -30,11 +33,13 @@ class Tokenizer:
             raise TypeError(f"text must be a string, not {type(text).__name__}")
         self.require()
         try:
-            return self._model.tokenize(text.encode(), special)
+            pieces = [piece.encode() for piece in self._pieces(text, special)]
         except UnicodeEncodeError as error:
             raise ValueError(
-                f"the text is not valid Unicode: it has a lone surrogate, {text[error.start]!a}"
+                "the text is not valid Unicode: it has a lone surrogate, "
+                f"{error.object[error.start]!a}"
             ) from None
+        return [token for piece in pieces for token in self._model.tokenize(piece, special)]
 
     def decode(self, tokens: Iterable[int], *, special: bool) -> str:
         self.require()
@@ -44,10 +49,35 @@ class Tokenizer:
 
     def control_tokens(self) -> dict[str, int]:
         """Each control token, by its spelling."""
-        tokens = self._model.control_tokens()
+        return {word: token for word, token in self._added.items() if self.describe(token).control}
+
+    @functools.cached_property
+    def _added(self) -> dict[str, int]:
+        """The control and user-defined tokens, by their spellings."""
+        tokens = self._model.added_tokens()
         spellings = {self.decode([token], special=True): token for token in tokens}
         spellings.pop("", None)
         return spellings
+
+    def _pieces(self, text: str, special: bool) -> Iterator[str]:
+        """`text`, cut after added tokens, across which nothing merges.
+
+        libllama takes time that is quadratic in how many of them one call meets.
+        """
+        start = 0
+        if len(text) > _PIECE_LENGTH:
+            words = self._added.keys() - (() if special else self.control_tokens())
+            for found in re.finditer(any_of(words), text):
+                if found.end() - start >= _PIECE_LENGTH:
+                    yield text[start : found.end()]
+                    start = found.end()
+        yield text[start:]
+
+
+def any_of(words: Iterable[str]) -> str:
+    """A pattern that matches the longest of these words that it can."""
+    longest_first = sorted(words, key=lambda word: (-len(word), word))
+    return "|".join(map(re.escape, longest_first)) or "(?!)"
 
 
 def _textless(token: int) -> _native.TokenInfo:

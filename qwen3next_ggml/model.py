@@ -21,8 +21,8 @@ from ._engine.generation import Generation, Options, Pieces, TextSource, check_n
 from ._engine.reply import Reply
 from ._engine.sequence import Progress, TokenSequence
 from ._native import ContextOptions, ModelInfo
+from ._text.messages import Message
 from ._text.prompts import Prompt, Prompter, TemplateOptions
-from ._text.templates import Message
 from .errors import DeviceError, ModelFileError
 from .session import Session
 

@@ -18,7 +18,8 @@ from ..errors import Error
 
 # Unlike multiprocessing, this does not import the caller's main module again.
 _BOOTSTRAP = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "import sys; sys.path[:] = filter(None, sys.path); "  # the current folder may shadow a module
+    "import pickle; sys.path[:] = pickle.load(sys.stdin.buffer); "
     f"from {__name__} import _serve; _serve()"
 )
 
@@ -56,6 +57,14 @@ class Isolated:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
 
     def call(self, method: str, *args: object) -> Any:
         """Call one of the object's methods."""

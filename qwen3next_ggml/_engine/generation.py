@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from .._base import checks
 from .._native import Context
+from .._text.messages import Message, check_messages
 from .._text.prompts import Prompt, Prompter, TemplateOptions
-from .._text.templates import Message, check_messages
 from . import sampling
 from .reply import FinishReason, Reply, TextBuilder, Timings
 from .sequence import TokenSequence, check_room

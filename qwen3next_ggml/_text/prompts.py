@@ -1,7 +1,7 @@
 """Text, token ids or messages to the tokens of a prompt."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, cast
 
 import numpy as np
@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from .. import _native
 from ..errors import ModelFileError
-from . import templates
-from .templates import Message
+from . import conversation, limits
+from .control_tokens import ControlTokens
+from .messages import Message, is_message, normalise, plain
 from .tokenizer import Tokenizer, token_ids
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]] | Sequence[Message]
@@ -24,6 +25,7 @@ class TemplateOptions(TypedDict, total=False):
     enable_thinking: bool | None
     template_args: Mapping[str, Any] | None
     chat_template: str | None
+    continue_final_message: bool | None
 
 
 class Prompter:
@@ -36,11 +38,7 @@ class Prompter:
         info = self.model.info
         if _is_chat(prompt):
             self.tokenizer.require()
-            template, messages, variables = self._template_inputs(prompt, options)
-            guard = self._control_tokens.guard
-            text = templates.render(
-                template, guard(messages), self._special_names | guard(variables)
-            )
+            text = self._render(prompt, options, self._control_tokens.guard)
             tokens = self._control_tokens.tokenize(text)
         elif given := [name for name in TemplateOptions.__annotations__ if _has(options, name)]:
             raise ValueError(f"{given[0]} needs a list of messages, but the prompt is not one")
@@ -55,8 +53,7 @@ class Prompter:
         return tokens
 
     def render(self, messages: Sequence[Message], options: TemplateOptions) -> str:
-        template, messages, variables = self._template_inputs(messages, options)
-        return templates.render(template, messages, self._special_names | variables)
+        return self._render(messages, options, guard=lambda value: value)
 
     def message_starts(self, tokens: list[int]) -> list[int]:
         """Where each message but the first begins: at the control token after the end of a turn."""
@@ -68,29 +65,30 @@ class Prompter:
             starts.append(next((i for i in nearby if describe(tokens[i]).control), after))
         return starts
 
-    def _template_inputs(
-        self, conversation: object, options: TemplateOptions
-    ) -> tuple[str, list[Message], dict[str, Any]]:
+    def _render(self, given: object, options: TemplateOptions, guard: Callable[[Any], Any]) -> str:
         _check_types(options)
-        messages = templates.check_messages(conversation)
-        if (system := options.get("system")) is not None:
-            if messages[0]["role"] == "system":
-                raise ValueError("system is given, but the messages already start with one")
-            messages.insert(0, {"role": "system", "content": system})
-        variables = dict(options.get("template_args") or {})
-        variables |= {n: options.get(n) for n in ("tools", "enable_thinking") if _has(options, n)}
+        messages, system = normalise(given), options.get("system")
+        if system is not None and messages[0]["role"] == "system":
+            raise ValueError("system is given, but the messages already start with one")
         template = options.get("chat_template") or self.model.metadata("tokenizer.chat_template")
         if not template:
             raise ModelFileError(
                 "This model's file has no chat template. "
                 "Give one with chat_template (--chat-template-file)."
             )
-        return template, messages, variables
+        return limits.run(
+            conversation.render,
+            template,
+            guard(system),
+            guard(messages),
+            self._special_names | guard(_variables(options)),
+            bool(options.get("continue_final_message")),
+        )
 
     @functools.cached_property
-    def _control_tokens(self) -> templates.ControlTokens:
+    def _control_tokens(self) -> ControlTokens:
         encode = functools.partial(self.tokenizer.encode, special=False)
-        return templates.ControlTokens(self.tokenizer.control_tokens(), encode)
+        return ControlTokens(self.tokenizer.control_tokens(), encode)
 
     @functools.cached_property
     def _special_names(self) -> dict[str, str]:
@@ -105,11 +103,27 @@ def _is_chat(prompt: object) -> bool:
             "a prompt must be a string, a list of token ids or a list of messages, "
             f"not {type(prompt).__name__}"
         )
-    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and is_message(prompt[0])
 
 
 def _has(options: TemplateOptions, name: str) -> bool:
-    return options.get(name) is not None
+    value = options.get(name)
+    return bool(value) if name == "continue_final_message" else value is not None
+
+
+def _variables(options: TemplateOptions) -> dict[str, Any]:
+    given = dict(options.get("template_args") or {})
+    given |= {n: options.get(n) for n in ("tools", "enable_thinking") if _has(options, n)}
+    variables = {}
+    for name, value in given.items():
+        try:
+            variables[name] = plain(value)
+        except ValueError as error:
+            raise ValueError(f"{name} {error}") from None
+    for index, tool in enumerate(variables.get("tools") or ()):
+        if not isinstance(tool, dict):
+            raise TypeError(f"tool {index} must be a JSON schema, not {type(tool).__name__}")
+    return variables
 
 
 def _check_types(options: TemplateOptions) -> None:
@@ -120,6 +134,7 @@ def _check_types(options: TemplateOptions) -> None:
         "enable_thinking": (bool, "True or False"),
         "template_args": (Mapping, "a dict"),
         "chat_template": (str, "a string"),
+        "continue_final_message": (bool, "True or False"),
     }
     for name, (kind, words) in expected.items():
         if _has(options, name) and not isinstance(options.get(name), kind):

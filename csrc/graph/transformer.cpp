@@ -25,8 +25,7 @@ Tensor feed_forward(Ops& ops, Tensor x, const ExpertWeights& w) {
 }
 
 Tensor feed_forward(Ops& ops, Tensor x, const DenseWeights& w) {
-    const auto [gate, up] = ops.norm_project(x, w.norm, {w.mlp.gate, w.mlp.up});
-    return ops.project_add(ops.swiglu(gate, up), w.mlp.down, x);
+    return ops.project_add(ops.gated_project(x, w.norm, w.mlp.gate, w.mlp.up), w.mlp.down, x);
 }
 
 }  // namespace

@@ -85,6 +85,17 @@ Tensor Ops::logits(Tensor x, const Norm& norm, Tensor weights) {
     return project("output", {x, norm, {weights}})[0];
 }
 
+Tensor Ops::gated_project(Tensor x, const Norm& norm, Tensor gate, Tensor up) {
+    const Device& device = tiers_.device_of(norm.weight);
+    x = fetch(device, x);
+    if (Tensor y = try_tuned("gated_project", device, &Tier::gated_project, {x, norm, gate, up})) {
+        for (Tensor weights : {gate, up}) count_product("gated_project", weights, x->ne[1]);
+        return y;
+    }
+    const auto [gates, ups] = norm_project(x, norm, {gate, up});
+    return swiglu(gates, ups);
+}
+
 Tensor Ops::project_add(Tensor x, Tensor weights, Tensor residual) {
     const Device& device = builder_.device_of(x);
     count_product("project_add", weights, x->ne[1]);

@@ -46,6 +46,7 @@ public:
         return array;
     }
 
+    Tensor gated_project(Tensor x, const Norm& norm, Tensor gate, Tensor up);
     Tensor project_add(Tensor x, Tensor weights, Tensor residual);
     Tensor swiglu(Tensor gate, Tensor up, Tensor scale = nullptr);
     Tensor delta_rule(const Device& device, const DeltaRule& op);

@@ -9,6 +9,7 @@
 #include "ops/delta_net.h"
 #include "ops/delta_rule.h"
 #include "ops/experts.h"
+#include "ops/gated_project.h"
 #include "ops/norm_project.h"
 #include "ops/project_add.h"
 #include "ops/qk_norm_rope.h"
@@ -31,6 +32,7 @@ public:
     virtual void activate() {}
 
     virtual std::vector<Tensor> norm_project(Builder&, const NormProject&) { return {}; }
+    virtual Tensor gated_project(Builder&, const GatedProject&) { return nullptr; }
     virtual Tensor project_add(Builder&, const ProjectAdd&) { return nullptr; }
     virtual Tensor swiglu(Builder&, const Swiglu&) { return nullptr; }
     virtual Tensor delta_rule(Builder&, const DeltaRule&) { return nullptr; }

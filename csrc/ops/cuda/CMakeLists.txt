@@ -1,4 +1,4 @@
-target_sources(qn_core PRIVATE launch.cpp tier.cpp)
+target_sources(qn_core PRIVATE launch.cpp probe.cu tier.cpp)
 
 target_sources(qn_core PRIVATE
     attention/attention.cpp

@@ -1,4 +1,4 @@
-// The instructions of compute capability 9.0 alone: the copy engine, its barriers, clusters and
+// The instructions of compute capability 9.0 alone: tiled copies, clusters and
 // warpgroup products. Sources that include this are compiled for sm_90a only. The emulator has a
 // twin.
 #pragma once
@@ -6,6 +6,7 @@
 #include <cuda.h>
 
 #include "base/error.h"
+#include "ops/cuda/barrier.cuh"
 #include "ops/cuda/launch.h"
 #include "ops/cuda/swizzle.cuh"
 
@@ -23,70 +24,7 @@ __device__ __forceinline__ void yield_registers() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// ---- The copy engine ----
-
-// In shared memory. A phase ends when all have arrived and the expected bytes have landed.
-class Barrier {
-public:
-    __device__ void init(int n_arrivals) {
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&state_)),
-                     "r"(n_arrivals)
-                     : "memory");
-    }
-
-    __device__ void arrive() {
-        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&state_))
-                     : "memory");
-    }
-
-    __device__ void arrive_expecting(int bytes) {
-        asm volatile(
-            "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&state_)),
-            "r"(bytes)
-            : "memory");
-    }
-
-    // For the end of `phase`, counted from 0, which must be the current one or the one before.
-    __device__ void wait(unsigned phase) {
-        asm volatile(
-            "{ .reg .pred done;\n"
-            "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
-            "@!done bra again; }" ::"r"(shared_address(&state_)),
-            "r"(phase % 2)
-            : "memory");
-    }
-
-private:
-    uint64_t state_;
-};
-
-// Code for older GPUs may include this file if it uses Barrier and these only where this is true.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-inline constexpr bool kHasCopyEngine = false;
-#else
-inline constexpr bool kHasCopyEngine = true;
-#endif
-
-// Shows the copy engine a barrier that this thread has initialised. A block barrier must follow.
-__device__ __forceinline__ void publish_to_copy_engine() {
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
-// Starts a copy of whole 16-byte units, which `barrier` must expect and L2 need not keep.
-__device__ __forceinline__ void copy_bytes(void* shared, const void* global, int bytes,
-                                           Barrier& barrier) {
-    constexpr uint64_t kEvictFirst = 0x12f0000000000000;
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
-        "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "l"(kEvictFirst)
-        : "memory");
-}
-
-// The same, but only as far as L2.
-__device__ __forceinline__ void prefetch_bytes(const void* global, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-}
+// ---- Tiled copies ----
 
 // A matrix of halves in global memory, to be copied in panels. Pass it as a __grid_constant__.
 using TileMap = CUtensorMap;

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string_view>
 
 #include "base/error.h"
@@ -25,25 +26,36 @@ Gpu describe(int ordinal) {
         check(cudaDeviceGetAttribute(&value, attribute, ordinal), "read the GPU's properties");
         return value;
     };
-    Gpu gpu{read(cudaDevAttrMultiProcessorCount),
-            10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor),
-            size_t(read(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
-            read(cudaDevAttrCooperativeLaunch) != 0};
-    const char* baseline = std::getenv("QWEN3NEXT_CUDA_BASELINE");
-    if (baseline && std::string_view(baseline) == "1") {
-        gpu.capability = std::min(gpu.capability, 86);
+    const int capability =
+        10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor);
+    const bool is_recent = compiled_architecture() >= 90, is_hopper = is_recent && capability == 90;
+    Gpu gpu{};
+    gpu.n_sms = read(cudaDevAttrMultiProcessorCount);
+    gpu.shared_bytes = size_t(read(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+    gpu.sm_shared_bytes = size_t(read(cudaDevAttrMaxSharedMemoryPerMultiprocessor));
+    gpu.has_cooperative_launch = read(cudaDevAttrCooperativeLaunch);
+    gpu.has_early_launch = is_recent;
+    // Older toolkits have only the form of the copy that later GPUs emulate: see copy_bytes().
+    gpu.has_bulk_copy = is_hopper || (is_recent && CUDART_VERSION >= 12080);
+    gpu.has_wgmma = is_hopper;
+
+    const char* const setting = std::getenv("QWEN3NEXT_CUDA_BASELINE");
+    const std::string_view baseline = setting ? setting : "";
+    if (baseline == "1") gpu.has_early_launch = gpu.has_bulk_copy = false;
+    if (baseline == "1" || baseline == "rtx50") {
+        gpu.has_wgmma = false;
         gpu.shared_bytes = std::min(gpu.shared_bytes, kPortableSharedBytes);
     }
     return gpu;
 }
 
-// Sets a kernel up on the current GPU, once. Returns whether it may start early.
-bool set_up(const void* kernel) {
+// Sets a kernel up on the current GPU, once.
+void set_up(const void* kernel) {
     static std::mutex mutex;
-    static std::map<std::pair<int, const void*>, bool> known;
+    static std::set<std::pair<int, const void*>> known;
     const std::pair key(current_ordinal(), kernel);
     const std::lock_guard lock(mutex);
-    if (const auto found = known.find(key); found != known.end()) return found->second;
+    if (known.count(key)) return;
 
     const Gpu& gpu = current_gpu();
     cudaFuncAttributes attributes{};
@@ -54,8 +66,7 @@ bool set_up(const void* kernel) {
     // Kernels that divide a multiprocessor's cache differently cannot share it.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
           "grant a kernel its shared memory");
-    // Code that was compiled for an older GPU has no wait in it, whichever GPU runs it.
-    return known[key] = gpu.capability >= 90 && attributes.ptxVersion >= 90;
+    known.insert(key);
 }
 
 }  // namespace
@@ -85,7 +96,8 @@ cudaLaunchConfig_t prepare_launch(const void* kernel, const Grid& grid, void* st
     config.dynamicSmemBytes = grid.shared_bytes;
     config.stream = static_cast<cudaStream_t>(stream);
     config.attrs = attributes;
-    if (set_up(kernel)) {
+    set_up(kernel);
+    if (current_gpu().has_early_launch) {
         cudaLaunchAttribute& early = attributes[config.numAttrs++];
         early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
         early.val.programmaticStreamSerializationAllowed = 1;

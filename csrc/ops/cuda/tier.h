@@ -22,6 +22,7 @@ public:
     Tensor qk_norm_rope(Builder&, const QkNormRope&) override;
     Tensor attention(Builder&, const Attention&) override;
     std::vector<Tensor> norm_project(Builder&, const NormProject&) override;
+    Tensor gated_project(Builder&, const GatedProject&) override;
     Tensor project_add(Builder&, const ProjectAdd&) override;
     Tensor swiglu(Builder&, const Swiglu&) override;
     Routing route(Builder&, const Route&) override;

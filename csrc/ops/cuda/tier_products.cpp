@@ -74,6 +74,23 @@ std::vector<Tensor> CudaTier::norm_project(Builder& b, const NormProject& op) {
     return project(b, op.x, op.norm, op.weights, nullptr, codebooks_.get());
 }
 
+// Only programs gain by it, and they take one token.
+Tensor CudaTier::gated_project(Builder& b, const GatedProject& op) {
+    if (n_tokens(op.x) > 1 || !is_aligned(op.x) || !are_supported({op.gate, op.up})) return nullptr;
+    const auto describe = [=, books = codebooks_.get()](Tensor y) {
+        GatedProjection p;
+        p.input = input(op.x, op.norm, {op.gate, op.up}, books);
+        p.n_matrices = 2, p.matrices[0] = matrix(op.gate), p.matrices[1] = matrix(op.up);
+        p.y = token_rows(y);
+        return p;
+    };
+    return b.kernel(
+        GGML_TYPE_F32, {op.gate->ne[1], op.x->ne[1]}, {op.x},
+        [=](const Call& c) { launch_gated(describe(c.out), c.workspace, c.stream); },
+        gated_workspace(describe(nullptr)),
+        [=](Tensor out, ProgramOp& gated) { gated.what = describe(out); });
+}
+
 Tensor CudaTier::project_add(Builder& b, const ProjectAdd& op) {
     const auto y = project(b, op.x, {}, {op.weights}, op.residual, codebooks_.get());
     return y.empty() ? nullptr : y[0];

@@ -287,9 +287,9 @@ bool has_kernels_for(int ordinal) {
 std::unique_ptr<Executor> make_runner(const Backends& backends, int n_threads) {
     for (size_t i = 0; i + 1 < backends.size(); ++i) {
         select_gpu(backends[i].device->index);
-        if (has_code_for_current_gpu()) continue;
+        if (compiled_architecture() > 0) continue;
         throw Error(QN_DEVICE_ERROR, "This build has no kernels for ", backends[i].device->name,
-                    ". Reinstall it with that GPU among CMAKE_CUDA_ARCHITECTURES, or use "
+                    ". Reinstall it on this machine, or with that GPU among CUDAARCHS, or use "
                     "kernels=\"portable\".");
     }
     return std::make_unique<Runner>(backends, n_threads);

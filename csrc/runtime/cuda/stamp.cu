@@ -16,11 +16,4 @@ __global__ void write_time(uint64_t* time) {
 
 void stamp(uint64_t* time, void* stream) { launch(write_time, {1, 1}, stream, time); }
 
-bool has_code_for_current_gpu() {
-    cudaFuncAttributes attributes;
-    const bool found = cudaFuncGetAttributes(&attributes, write_time) == cudaSuccess;
-    cudaGetLastError();  // clears it
-    return found;
-}
-
 }  // namespace qn::cuda

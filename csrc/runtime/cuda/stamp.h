@@ -8,7 +8,4 @@ namespace qn::cuda {
 // Writes the GPU's clock, in nanoseconds, once the kernels before it have finished.
 void stamp(uint64_t* time, void* stream);
 
-// Whether this build was compiled for it, going by that kernel.
-bool has_code_for_current_gpu();
-
 }  // namespace qn::cuda

@@ -15,7 +15,8 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_6
 endif()
 
 if(QN_CUDA)
-    add_library(qn_gpu_harness OBJECT EXCLUDE_FROM_ALL harness.cpp ${kernels}/launch.cpp)
+    add_library(qn_gpu_harness OBJECT EXCLUDE_FROM_ALL
+        harness.cpp ${kernels}/launch.cpp ${kernels}/probe.cu)
     target_include_directories(qn_gpu_harness PUBLIC .)
     target_link_libraries(qn_gpu_harness PUBLIC qn_options qn_ggml CUDA::cudart_static)
 endif()

@@ -79,6 +79,9 @@ public:
 
 private:
     void launch(const Projection& p, void* stream) const { launch_projection(p, nullptr, stream); }
+    void launch(const GatedProjection& p, void* stream) const {
+        launch_gated(p, workspace_.data(), stream);
+    }
     void launch(const DeltaArgs& a, void* stream) const { delta_step(a, counters_.data(), stream); }
     void launch(const ExpertsUp& m, void* stream) const {
         launch_experts_up(m, workspace_.data(), stream);

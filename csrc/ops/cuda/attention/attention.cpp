@@ -60,7 +60,7 @@ void prefill(AttentionArgs args, const Plan& plan, const Splits& splits, char* w
         *rows = {workspace, false, plan.row_bytes, 0};
         workspace += args.n_kv * plan.row_bytes;
     }
-    const bool has_wgmma = current_gpu().capability == 90 && HopperWidths::has(args.heads.dim);
+    const bool has_wgmma = current_gpu().has_wgmma && HopperWidths::has(args.heads.dim);
     (has_wgmma ? attend_prefill_hopper : attend_prefill)(args, splits, stream);
 }
 

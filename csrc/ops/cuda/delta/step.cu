@@ -16,7 +16,7 @@ struct OneBlock {
 
 void delta_step(const DeltaArgs& args, unsigned* counters, void* stream) {
     const Gpu& gpu = current_gpu();
-    if (gpu.capability == 90 && args.n_seqs * args.heads.n_value * kStepCluster <= gpu.n_sms) {
+    if (gpu.has_wgmma && args.n_seqs * args.heads.n_value * kStepCluster <= gpu.n_sms) {
         return delta_step_hopper(args, counters, stream);
     }
     launch_step<OneBlock>(args, counters, stream);

@@ -35,6 +35,15 @@ bool is_vector(const Mixture& m) {
     return n_tokens <= (2 * n_tokens * m.n_used <= m.n_experts ? 32 : 4);
 }
 
+// Gate and up, side by side in the workspace.
+Projection ungated(const GatedProjection& gated, Carver& carver) {
+    Projection p = gated;
+    p.offsets[1] = round_up(p.matrices[0].n_out, 8);
+    p.y.stride = 2 * p.offsets[1];
+    p.y.data = carver.take<float>(size_t(p.y.stride) * p.input.n_tokens);
+    return p;
+}
+
 }  // namespace
 
 size_t projection_workspace(const Projection& p) {
@@ -46,6 +55,20 @@ void launch_projection(const Projection& p, void* workspace, void* stream) {
     if (is_vector(p)) return gemv::project(p, stream);
     if (is_slab(p)) return slab::project(p, slab::Plan(p, workspace), stream);
     gemm::project(p, gemm::Partition(p, workspace), stream);
+}
+
+size_t gated_workspace(const GatedProjection& gated) {
+    Carver carver(nullptr);
+    const Projection p = ungated(gated, carver);
+    return carver.used() + projection_workspace(p);
+}
+
+void launch_gated(const GatedProjection& gated, void* workspace, void* stream) {
+    Carver carver(workspace);
+    const Projection p = ungated(gated, carver);
+    launch_projection(p, carver.take<char>(0), stream);
+    launch_swiglu(p.y, {p.y.data + p.offsets[1], p.y.stride}, {}, gated.y, p.matrices[0].n_out,
+                  p.input.n_tokens, stream);
 }
 
 size_t mixture_workspace(const Mixture& m) {

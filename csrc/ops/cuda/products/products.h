@@ -82,6 +82,12 @@ private:
 size_t projection_workspace(const Projection& p);
 void launch_projection(const Projection& p, void* workspace, void* stream);
 
+// The op GatedProject: the matrices are gate and up, and y has their SwiGLU.
+struct GatedProjection : Projection {};
+
+size_t gated_workspace(const GatedProjection& p);
+void launch_gated(const GatedProjection& p, void* workspace, void* stream);
+
 // The op Experts. Matrices are indexed by kRouted and kShared; absent ones have no rows.
 struct Mixture {
     static constexpr int kRouted = 0, kShared = 1;

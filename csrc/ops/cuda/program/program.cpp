@@ -85,6 +85,8 @@ private:
         return true;
     }
 
+    bool link(const GatedProjection&) { return false; }
+
     bool link(DeltaArgs args) {
         const DeltaHeads& heads = args.heads;
         const int n_parts = heads.n_value * kHeadParts, width = heads.value_width();
@@ -223,9 +225,7 @@ Exchange::Exchange() {
     check(cudaStreamSynchronize(nullptr), "empty the exchange");
 }
 
-bool runs_programs() {
-    return current_gpu().capability == 90 && current_gpu().launches_cooperatively;
-}
+bool runs_programs() { return current_gpu().has_wgmma && current_gpu().has_cooperative_launch; }
 
 size_t launch_program(const std::vector<ProgramOp>& ops, const Exchange& exchange, uint64_t* stamps,
                       void* stream) {

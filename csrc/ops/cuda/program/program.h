@@ -17,7 +17,7 @@ struct ExpertsDown : Mixture {};
 // Each op of a program reads the result of the one before. Results may reuse the memory of any
 // that no later op reads, as they may between kernels.
 struct ProgramOp {
-    std::variant<Projection, DeltaArgs, ExpertsUp, ExpertsDown> what;
+    std::variant<Projection, GatedProjection, DeltaArgs, ExpertsUp, ExpertsDown> what;
 };
 
 // Device memory through which a program's blocks reach each other. It serves one stream.

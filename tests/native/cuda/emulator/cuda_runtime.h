@@ -7,6 +7,8 @@
 #include "builtins.h"
 #include "ops/cuda/gpu.h"
 
+#define CUDART_VERSION 13000
+
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
 enum cudaMemcpyKind { cudaMemcpyDefault };
 enum cudaFuncAttribute {
@@ -24,13 +26,13 @@ enum cudaDeviceAttr {
     cudaDevAttrComputeCapabilityMinor,
     cudaDevAttrMaxSharedMemoryPerBlockOptin,
     cudaDevAttrCooperativeLaunch,
+    cudaDevAttrMaxSharedMemoryPerMultiprocessor,
 };
 
 using cudaStream_t = struct CUstream_st*;
 
 struct cudaFuncAttributes {
     size_t sharedSizeBytes;
-    int ptxVersion;
 };
 
 struct cudaLaunchAttribute {
@@ -57,10 +59,10 @@ inline cudaError_t cudaGetDevice(int* ordinal) { return *ordinal = 0, cudaSucces
 inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
 inline cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
 
-// A Hopper with few multiprocessors, so that small inputs already take several waves.
+// A Hopper.
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-    constexpr int kValues[] = {12, 9, 0, 227 * 1024, 1};
-    return *value = kValues[attribute], cudaSuccess;
+    const int values[] = {emulator::n_sms(), 9, 0, 227 * 1024, 1, 228 * 1024};
+    return *value = values[attribute], cudaSuccess;
 }
 
 inline cudaError_t cudaMalloc(void** buffer, size_t bytes) {

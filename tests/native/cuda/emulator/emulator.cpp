@@ -10,6 +10,8 @@
 #include <map>
 #include <vector>
 
+#include "ops/cuda/gpu.h"
+
 // Saves the x86-64 System V ABI's callee-saved registers and changes stacks. swapcontext would add
 // a system call to each of the 32 switches of every warp-wide instruction.
 extern "C" void qn_switch_fiber(void** save, void* resume);
@@ -27,7 +29,7 @@ qn_switch_fiber:
 namespace emulator {
 namespace {
 
-constexpr int kWarp = 32, kMaxThreads = 12 * 1024, kPoison = 0xff;
+constexpr int kWarp = 32, kMaxThreads = 170 * 1024, kPoison = 0xff;
 constexpr size_t kPage = 4096, kStackBytes = 64 * 1024 + 320;  // staggered over the cache's sets
 
 struct Copy {
@@ -57,7 +59,7 @@ struct Block {
 };
 
 // Those of the running cluster. A cooperative grid counts as one.
-Thread threads[kMaxThreads];
+std::vector<Thread> threads;
 Warp warps[kMaxThreads / kWarp];
 std::vector<Block> blocks;
 int n_threads, n_at_cluster_barriers, current;
@@ -108,7 +110,9 @@ bool run_warp(int warp, bool backwards) {
 }
 
 void run_cluster(bool backwards) {
-    static char* const stacks = static_cast<char*>(std::malloc(kMaxThreads * kStackBytes));
+    static char* const stacks =
+        static_cast<char*>(mmap(nullptr, kMaxThreads * kStackBytes, PROT_READ | PROT_WRITE,
+                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
     for (int i = 0; i < n_threads; ++i) {
         void** top = reinterpret_cast<void**>(stacks + (i + 1) * kStackBytes);
         top[-1] = nullptr;
@@ -133,6 +137,11 @@ void fail(const char* complaint) {
     std::abort();
 }
 
+int n_sms() {
+    const char* const count = std::getenv("EMULATED_SMS");
+    return count ? std::atoi(count) : 12;
+}
+
 void run_grid(dim3 grid, dim3 block, int cluster, size_t shared_bytes,
               const std::function<void()>& kernel) {
     n_threads = int(block.x) * cluster;
@@ -143,6 +152,7 @@ void run_grid(dim3 grid, dim3 block, int cluster, size_t shared_bytes,
     }
     gridDim = grid, blockDim = block, body = &kernel, waited_for_inputs = false;
     threadIdx = {0, 0, 0};
+    threads.resize(n_threads);
     blocks.assign(cluster, {});
     for (Block& b : blocks) b.shared = allocate(shared_bytes, shared_bytes % 1024 ? 128 : 1024);
     static bool backwards = false;
@@ -234,3 +244,5 @@ void finish_copies(int pending_groups) {
 }
 
 }  // namespace emulator
+
+int qn::cuda::compiled_architecture() { return 90; }

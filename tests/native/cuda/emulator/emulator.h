@@ -19,6 +19,9 @@ namespace emulator {
 
 [[noreturn]] void fail(const char* complaint);
 
+// Few, so that small inputs already take several waves, unless EMULATED_SMS names a number.
+int n_sms();
+
 void run_grid(dim3 blocks, dim3 threads, int cluster, size_t shared_bytes,
               const std::function<void()>& kernel);
 

@@ -11,7 +11,7 @@ namespace {
 constexpr int kMaxParts = 8;
 constexpr int kBlockChunks = 8;  // enough to keep a pipeline full
 
-bool is_hopper() { return current_gpu().capability == 90; }
+bool is_hopper() { return current_gpu().has_wgmma; }
 int wide_tile() { return is_hopper() ? kHopperWideTile : kWideTile; }
 
 bool is_persistent(const Mixture& m) { return is_hopper() && suits_experts_hopper(m); }

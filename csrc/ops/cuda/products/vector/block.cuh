@@ -8,7 +8,7 @@
 // chooses experts, fetches the rows, and adds up the terms that the others leave.
 #pragma once
 
-#include "ops/cuda/hopper.cuh"
+#include "ops/cuda/barrier.cuh"
 #include "ops/cuda/products/vector/tile.cuh"
 
 namespace qn::cuda::gemv {

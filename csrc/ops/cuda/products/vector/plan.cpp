@@ -26,7 +26,7 @@ bool is_like(const Matrix& a, const Matrix& b) {
 // A batch's blocks live for many tiles, as starting one takes longer than a tile does to arrive.
 constexpr int kMaxStreamedRows = 256;  // of gate and up together, or of down
 
-bool may_stream(const Mixture& m) { return m.input.n_tokens > 1 && current_gpu().capability >= 90; }
+bool may_stream(const Mixture& m) { return m.input.n_tokens > 1 && current_gpu().has_bulk_copy; }
 
 // A share of a multiprocessor's shared memory.
 int budget(int percent) { return int(current_gpu().shared_bytes) * percent / 100; }
@@ -52,7 +52,7 @@ Tiling Tiling::of(const Matrix& m, int segment_chunks) {
 Layout::Layout(int n_teams, int team_warps, int warp_chunks, std::initializer_list<Matrix> matrices)
     : Layout{} {
     this->n_teams = n_teams, this->team_warps = team_warps, this->warp_chunks = warp_chunks;
-    bulk = current_gpu().capability >= 90;
+    bulk = current_gpu().has_bulk_copy;
     for (const Matrix& m : matrices) {
         n_segments = std::max(n_segments, ceil_div(m.n_chunks(), segment_chunks()));
     }

@@ -7,6 +7,7 @@
 #include <deque>
 #include <vector>
 
+#include "ops/cuda/barrier.cuh"
 #include "ops/cuda/swizzle.cuh"
 
 namespace emulator {
@@ -44,37 +45,6 @@ template <int kCount>
 void claim_registers() {}
 template <int kCount>
 void yield_registers() {}
-
-class Barrier {
-public:
-    void init(int n_arrivals) { bytes_ = 0, n_arrivals_ = n_missing_ = n_arrivals, phase_ = 0; }
-    void arrive() { arrive_expecting(0); }
-    void arrive_expecting(int bytes) { --n_missing_, land(-bytes); }
-    void wait(unsigned phase) {
-        emulator::wait_until([&] { return phase_ % 2u != phase % 2; });
-    }
-
-    void land(int bytes) {
-        if (n_arrivals_ > 1024) emulator::fail("barrier was never initialised");  // still poisoned
-        if ((bytes_ -= bytes) == 0 && n_missing_ == 0) ++phase_, n_missing_ = n_arrivals_;
-    }
-
-private:
-    int bytes_;
-    unsigned n_arrivals_ : 11, n_missing_ : 11, phase_ : 1;
-};
-
-inline constexpr bool kHasCopyEngine = true;
-inline void publish_to_copy_engine() {}
-
-inline void copy_bytes(void* shared, const void* global, int bytes, Barrier& barrier) {
-    for (int i = 0; i < bytes; i += 16) {
-        at<uint4>(static_cast<char*>(shared) + i) = at<uint4>(static_cast<const char*>(global) + i);
-    }
-    barrier.land(bytes);
-}
-
-inline void prefetch_bytes(const void*, int) {}
 
 struct TileMap {
     const void* data;

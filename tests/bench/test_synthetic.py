@@ -1,4 +1,5 @@
 import ctypes
+import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -30,6 +31,7 @@ NARROW = {
     "experts_used": 4,
     "expert_width": 256,
     "shared_width": 256,
+    "dense_width": 512,
 }
 
 
@@ -55,7 +57,15 @@ def test_the_whole_model_has_the_real_ones_size_and_traffic():
     assert read / 1e9 == pytest.approx(2.41, abs=0.005)
 
 
-@pytest.mark.parametrize(("name", "layers"), [("80b", 4), ("35b", 8)])
+@pytest.mark.parametrize("name", SHAPES)
+def test_each_shape_has_the_weights_that_its_name_says(name):
+    sizes = {tensor: math.prod(shape) for tensor, shape in SHAPES[name].tensors().items()}
+    if name in ("0.8b", "2b", "4b"):  # The real ones' output is their embedding.
+        del sizes["output.weight"]
+    assert sum(sizes.values()) / 1e9 == pytest.approx(float(name[:-1]), rel=0.07)
+
+
+@pytest.mark.parametrize(("name", "layers"), [("80b", 4), ("35b", 8), ("27b", 8)])
 def test_the_mix_is_what_llama_cpp_chooses(name, layers, narrow, tmp_path):
     shapes = replace(narrow[name], layers=layers, vocab=512, experts=4)
     source, target = make_model(tmp_path / "f32.gguf", shapes), tmp_path / "quantised.gguf"
@@ -67,7 +77,9 @@ def test_the_mix_is_what_llama_cpp_chooses(name, layers, narrow, tmp_path):
 
 
 @pytest.mark.usefixtures("narrow")
-@pytest.mark.parametrize("options", [(4, "80b", "q4_k_m"), (10, "35b", "low-bit")])
+@pytest.mark.parametrize(
+    "options", [(4, "80b", "q4_k_m"), (10, "35b", "low-bit"), (4, "0.8b", "low-bit")]
+)
 def test_llama_cpp_runs_it_close_to_the_reference(options):
     path = synthetic_model(*options)
     assert gguf.check(path, deep=True) == []

@@ -19,9 +19,21 @@ from .writer import write_files
 
 __all__ = ["MIXES", "SHAPES", "SYNTHETIC_KEY", "cache_folder", "synthetic_model"]
 
+_DENSE = Shapes("qwen35", vocab=248_320)
+_SPARSE = Shapes("qwen35moe", vocab=248_320, experts=256, experts_used=8)
+_LARGE = replace(_SPARSE, heads=32, value_heads=64, expert_width=1024, shared_width=1024)
 SHAPES = {
+    "0.8b": replace(_DENSE, layers=24, width=1024, heads=8, value_heads=16, dense_width=3584),
+    "2b": replace(_DENSE, layers=24, width=2048, heads=8, value_heads=16, dense_width=6144),
+    "4b": replace(_DENSE, layers=32, width=2560, kv_heads=4, dense_width=9216),
+    "9b": replace(_DENSE, layers=32, width=4096, kv_heads=4, dense_width=12288),
+    "27b": replace(
+        _DENSE, layers=64, width=5120, heads=24, kv_heads=4, value_heads=48, dense_width=17408
+    ),
+    "35b": replace(_SPARSE, layers=40),
     "80b": Shapes(),
-    "35b": Shapes("qwen35moe", layers=40, vocab=248_320, experts=256, experts_used=8),
+    "122b": replace(_LARGE, layers=48, width=3072),
+    "397b": replace(_LARGE, layers=60, width=4096, experts=512, experts_used=10),
 }
 MAX_LAYERS = 256
 # Raise this when the files' contents change, so that results are never from a stale cache.
@@ -67,10 +79,10 @@ def synthetic_model(
     if _is_complete(paths, sizes):
         return paths[0]
     root.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
+    with FileLock(f"{folder}.lock"):
         if _is_complete(paths, sizes):
             return paths[0]
-        partial = folder.with_suffix(".partial")
+        partial = Path(f"{folder}.partial")
         for leftover in (folder, partial):
             shutil.rmtree(leftover, ignore_errors=True)
         require_space(root, sum(sizes), "Use fewer layers, or set QWEN3NEXT_CACHE to another disk.")

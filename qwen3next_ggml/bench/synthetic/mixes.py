@@ -18,7 +18,7 @@ def _q4_k_m(role: str, layer: int, layers: int) -> Type:
     """What llama-quantize chooses: six bits for the sensitive matrices of half of the layers."""
     eighth = layers // 8
     favoured = layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
-    sensitive = role in ("attn_qkv", "attn_v", "ffn_down_exps", "ffn_down_shexp")
+    sensitive = role in ("attn_qkv", "attn_v") or role.startswith("ffn_down")
     return Type.Q6_K if role == "output" or (sensitive and favoured) else Type.Q4_K
 
 
@@ -32,9 +32,9 @@ _LOW_BIT_EXPERTS = (
 
 
 def _low_bit(role: str, layer: int, layers: int) -> Type:
-    """Like published low-bit files: about three bits in routed experts, and many elsewhere."""
-    if role.endswith("_exps"):
-        return _LOW_BIT_EXPERTS[layer % len(_LOW_BIT_EXPERTS)][role == "ffn_down_exps"]
+    """Like published low-bit files: about three bits in most weights, and many elsewhere."""
+    if role.removesuffix("_exps") in ("ffn_gate", "ffn_up", "ffn_down"):
+        return _LOW_BIT_EXPERTS[layer % len(_LOW_BIT_EXPERTS)]["down" in role]
     if role in ("ssm_ba", "ssm_beta", "ssm_alpha", "attn_k", "attn_v"):
         return Type.BF16
     return Type.BF16 if role.endswith("_shexp") and layer % 2 else Type.Q8_0

@@ -6,10 +6,10 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native
 from ._base import checks
@@ -19,6 +19,7 @@ from ._engine import placement, sampling
 from ._engine.batch import run_batch
 from ._engine.generation import Generation, Options, Pieces, TextSource, check_names
 from ._engine.reply import Reply
+from ._engine.rope import rope_overrides
 from ._engine.sequence import Progress, TokenSequence
 from ._native import ContextOptions, ModelInfo
 from ._text.messages import Message
@@ -55,6 +56,7 @@ class Model(TextSource):
         n_ubatch: int | None = None,
         type_k: str = "f16",
         type_v: str = "f16",
+        rope_scaling: Mapping[str, Any] | None = None,
         checkpoint_bytes: int = CHECKPOINT_BYTES,
         progress: Progress | None = None,
     ) -> None:
@@ -79,6 +81,7 @@ class Model(TextSource):
                 tensor_split=[checks.number("tensor_split", share, 0) for share in shares],
                 n_gpu_layers=checks.integer("n_gpu_layers", n_gpu_layers, -1),
                 n_cpu_moe=n_cpu_moe,
+                rope=rope_overrides(rope_scaling),
                 progress=functools.partial(progress, "load") if progress else None,
             )
         except ModelFileError as error:

@@ -78,6 +78,16 @@ typedef struct {
     qn_kv_type type_v;
 } qn_context_options;
 
+typedef enum { QN_ROPE_FILE, QN_ROPE_NONE, QN_ROPE_LINEAR, QN_ROPE_YARN } qn_rope_scaling;
+
+/* Settings that replace the file's. Zero keeps the file's. */
+typedef struct {
+    qn_rope_scaling scaling;
+    float factor;
+    int32_t original_context;
+    float base;
+} qn_rope_overrides;
+
 typedef struct {
     /* Comma-separated, in layer order: "auto", "cpu", "cuda", "cuda:1", "rpc:HOST:PORT", ...
      * A device named twice forms two stages. */
@@ -91,6 +101,7 @@ typedef struct {
     /* Called on the loading thread while weights are copied; false cancels. May be NULL. */
     bool (*progress)(uint64_t done_bytes, uint64_t total_bytes, void* user);
     void* user;
+    qn_rope_overrides rope;
 } qn_model_options;
 
 typedef struct {

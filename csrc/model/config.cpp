@@ -106,19 +106,40 @@ DeltaHeads read_delta_heads(const Keys& keys, bool usually_tiled) {
     return heads;
 }
 
-RopeScaling read_rope_scaling(const Keys& keys, int n_ctx_train) {
+std::string read_rope_kind(const Keys& keys, const qn_rope_overrides& given) {
+    switch (given.scaling) {
+        case QN_ROPE_NONE:
+            return "none";
+        case QN_ROPE_LINEAR:
+            return "linear";
+        case QN_ROPE_YARN:
+            return "yarn";
+        case QN_ROPE_FILE:
+            break;
+    }
     const std::string kind = keys.file.text(keys("rope.scaling.type")).value_or("linear");
-    if (kind == "none" || keys.file.number(keys("rope.scaling.factor")).value_or(0) == 0) return {};
+    return kind == "none" && given.factor > 0 ? "linear" : kind;
+}
+
+RopeScaling read_rope_scaling(const Keys& keys, int n_ctx_train, const qn_rope_overrides& given) {
+    const std::string kind = read_rope_kind(keys, given);
+    if (kind == "none") return {};
+    if (given.factor <= 0 && keys.file.number(keys("rope.scaling.factor")).value_or(0) == 0)
+        return {};
     if (kind != "linear" && kind != "yarn") {
         throw keys.file.error("scales RoPE by '", kind,
                               "', but only linear and yarn are supported.");
     }
-    return {keys.positive("rope.scaling.factor"), kind == "yarn",
-            keys.integer("rope.scaling.original_context_length", 1, INT_MAX, n_ctx_train),
-            keys.positive("rope.scaling.attn_factor", 1)};
+    const int original_context =
+        given.original_context > 0
+            ? given.original_context
+            : keys.integer("rope.scaling.original_context_length", 1, INT_MAX, n_ctx_train);
+    return {given.factor > 0 ? given.factor : keys.positive("rope.scaling.factor"), kind == "yarn",
+            original_context, keys.positive("rope.scaling.attn_factor", 1)};
 }
 
-AttentionHeads read_attention_heads(const Keys& keys, const Config& config) {
+AttentionHeads read_attention_heads(const Keys& keys, const Config& config,
+                                    const qn_rope_overrides& rope) {
     AttentionHeads heads{};
     heads.n_query = keys.largest("attention.head_count", 1, kMaxHeads);
     heads.n_kv = keys.largest("attention.head_count_kv", 1, kMaxHeads, heads.n_query);
@@ -133,14 +154,14 @@ AttentionHeads read_attention_heads(const Keys& keys, const Config& config) {
                               keys("rope.dimension_count"), ", but RoPE turns pairs.");
     }
     // On text all of M-RoPE's sections see the same position, so they need not be read.
-    heads.rope_base = keys.positive("rope.freq_base", 10000);
-    heads.rope_scaling = read_rope_scaling(keys, config.n_ctx_train);
+    heads.rope_base = rope.base > 0 ? rope.base : keys.positive("rope.freq_base", 10000);
+    heads.rope_scaling = read_rope_scaling(keys, config.n_ctx_train, rope);
     return heads;
 }
 
 }  // namespace
 
-Config read_config(const GgufFile& file) {
+Config read_config(const GgufFile& file, const qn_rope_overrides& rope) {
     const Metadata& metadata = file.metadata();
     Config config{};
     const std::string name = metadata.text("general.architecture").value_or("");
@@ -160,7 +181,7 @@ Config read_config(const GgufFile& file) {
     config.is_delta = read_layer_kinds(keys, file);
     config.delta = read_delta_heads(keys, /*usually_tiled=*/name != "qwen3next");
     config.conv_kernel = keys.integer("ssm.conv_kernel", 2, kMaxConvKernel);
-    config.attention = read_attention_heads(keys, config);
+    config.attention = read_attention_heads(keys, config, rope);
     if (name == "qwen35") {
         config.dense_width = keys.largest("feed_forward_length", 0, kMaxWidth, 0);
         return config;

@@ -6,6 +6,7 @@
 
 #include "model/gguf_file.h"
 #include "model/weights.h"
+#include "qwen3next.h"
 
 namespace qn {
 
@@ -33,6 +34,6 @@ struct Config {
     int n_layer() const { return int(is_delta.size()); }
 };
 
-Config read_config(const GgufFile& file);
+Config read_config(const GgufFile& file, const qn_rope_overrides& rope = {});
 
 }  // namespace qn

@@ -21,7 +21,7 @@ public:
 }  // namespace
 
 Model::Model(const GgufFile& file, const qn_model_options& options)
-    : config_(read_config(file)),
+    : config_(read_config(file, options.rope)),
       blueprint_(read_blueprint(file, config_)),
       kernels_(options.kernels),
       stages_(find_devices(options.devices ? options.devices : "auto")),

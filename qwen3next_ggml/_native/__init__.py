@@ -7,7 +7,7 @@ from .binding import allocate
 from .context import Context
 from .delta_rule import DeltaRule, DeltaShape, delta_rule_cpu
 from .device import Device, bandwidth, devices
-from .model import ContextOptions, Model, ModelInfo, TokenInfo
+from .model import ContextOptions, Model, ModelInfo, RopeOverrides, TokenInfo
 from .sampler import Sampler
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Device",
     "Model",
     "ModelInfo",
+    "RopeOverrides",
     "Sampler",
     "TokenInfo",
     "allocate",

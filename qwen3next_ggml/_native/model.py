@@ -24,6 +24,19 @@ class ContextOptions:
 
 
 @dataclass(frozen=True)
+class RopeOverrides:
+    """Settings that replace the file's. The defaults keep them."""
+
+    scaling: str = "file"
+    factor: float = 0
+    original_context: int = 0
+    base: float = 0
+
+    def _struct(self) -> dict[str, float]:
+        return asdict(self) | {"scaling": enum("ROPE", self.scaling)}
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """A loaded model's sizes, and where it was placed."""
 
@@ -62,6 +75,7 @@ class Model(Handle):
         tensor_split: Sequence[float] = (),
         n_gpu_layers: int = -1,
         n_cpu_moe: int = 0,
+        rope: RopeOverrides | None = None,
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
         raised: list[BaseException] = []
@@ -80,6 +94,7 @@ class Model(Handle):
             "n_gpu_layers": n_gpu_layers,
             "n_cpu_moe": n_cpu_moe,
             "context": context._struct(),
+            "rope": rope._struct() if rope else {},
             "progress": ffi.callback(
                 "bool(uint64_t, uint64_t, void*)",
                 report,

@@ -1,13 +1,11 @@
 """Which devices there are, and which of them a model goes on."""
 
-import contextlib
 import functools
 import logging
-import re
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+
+import psutil
 
 from .. import _native
 from .._native import Device
@@ -21,7 +19,8 @@ def devices() -> list[Device]:
     if any(_kind(device.name) == "cuda" and not device.tuned for device in found):
         _warn_of_missing_cuda_kernels()
     # ggml gives the CPU's total as free.
-    return [replace(d, free_bytes=_free_ram()) if d.name == "cpu" else d for d in found]
+    free_ram = psutil.virtual_memory().available
+    return [replace(d, free_bytes=free_ram) if d.name == "cpu" else d for d in found]
 
 
 def device_list(device: str | Sequence[str], rpc: str | Sequence[str] = ()) -> list[str]:
@@ -50,19 +49,6 @@ def default_ubatch(names: Sequence[str], experts_in_ram: bool) -> int:
     if not any(_kind(name) in ("cuda", "hip") for name in names):
         return 512
     return 4096 if experts_in_ram else 2048
-
-
-def _free_ram() -> int:
-    """What can be had without swapping; zero if the system does not say."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            if found := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
-                return int(found[1]) * 1024
-        return 0
-    else:
-        import psutil
-
-        return int(psutil.virtual_memory().available)
 
 
 def _kind(name: str) -> str:

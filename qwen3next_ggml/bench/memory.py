@@ -15,13 +15,9 @@ def reset_peak() -> None:
 
 def peak_bytes() -> int:
     if sys.platform == "win32":
-        import ctypes
+        import psutil
 
-        # PROCESS_MEMORY_COUNTERS: two 32-bit numbers, then eight sizes, the peak working set first.
-        counters = (ctypes.c_size_t * 9)()
-        this_process = ctypes.c_void_p(-1)
-        ctypes.windll.psapi.GetProcessMemoryInfo(this_process, counters, ctypes.sizeof(counters))
-        return int(counters[1])
+        return int(psutil.Process().memory_info().peak_wset)
     else:
         import resource
 

@@ -29,11 +29,10 @@ def faulty(tmp_path):
     return faulty_model("shared gate").write(tmp_path / "faulty.gguf")
 
 
-@pytest.fixture(params=["nameless", "named"])
+@pytest.fixture(params=["kernel", "plain"])
 def either_staging(request, monkeypatch):
-    """Linux's way, and that of systems without nameless files or copies in the kernel."""
-    if request.param == "named":
-        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    """Linux's way, and that of systems without copies in the kernel."""
+    if request.param == "plain":
         monkeypatch.delattr(os, "copy_file_range", raising=False)
 
 

@@ -8,11 +8,11 @@ import argparse
 import importlib
 import logging
 import os
-import re
 import sys
 from collections.abc import Sequence
 
 from ..errors import Error
+from .parser import Parser
 
 COMMANDS = {
     "generate": "continue a text",
@@ -38,16 +38,16 @@ class _Version(argparse.Action):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0 on success, 1 on findings or a regression, 2 on unusable input."""
     argv = sys.argv[1:] if argv is None else list(argv)
-    parser = argparse.ArgumentParser(prog="qwen3next-ggml", allow_abbrev=False)
+    parser = Parser(prog="qwen3next-ggml")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(name, help=summary, description=summary)
         if argv[:1] == [name]:
             module = importlib.import_module(f".{name}", __name__)
             module.configure(command)
             command.set_defaults(run=module.run, argv=argv)
-    args = parser.parse_args(_attach_values(argv))
+    args = parser.parse_args(argv)
     logging.basicConfig(format="%(message)s")
     try:
         return int(args.run(args))
@@ -60,15 +60,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-
-
-def _attach_values(argv: Sequence[str]) -> list[str]:
-    """Joins to its flag a value that argparse would take for another: `-ngl -1,20`, `-r "-->"`."""
-    words: list[str] = []
-    for word in argv:
-        follows_flag = words and "--" not in words and re.fullmatch(r"--?[A-Za-z][\w-]*", words[-1])
-        if follows_flag and re.match(r"-[^-A-Za-z]|--[^A-Za-z]", word):
-            words[-1] += f"={word}"
-        else:
-            words.append(word)
-    return words

@@ -21,7 +21,9 @@ from ..bench.runner import Contest, run_alone, run_beside_peer
 from ..bench.synthetic import synthetic_model
 from ..bench.tables import SpeedTable
 from ..bench.writers import Writer, machine_writer
+from ..gguf.hub import download
 from .bench_options import add_arguments as configure
+from .options import warn_without_gpu
 from .progress import ProgressBar
 from .text import use_utf8
 
@@ -49,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _time_model(args: argparse.Namespace, status: "_Status") -> None:
     settings = {name: values for name in _SETTINGS if (values := getattr(args, name))}
+    if max(args.n_gpu_layers or [0]) > 0 and not args.rpc:
+        warn_without_gpu()
     if args.rpc:
         servers = tuple(f"rpc:{server}" for server in args.rpc)
         settings["devices"] = [servers + local for local in args.devices or [("auto",)]]
@@ -94,7 +98,7 @@ def _time_model(args: argparse.Namespace, status: "_Status") -> None:
 
 def _time_op(args: argparse.Namespace, status: "_Status") -> None:
     others = set(_SETTINGS) - {"devices", "kernels", "n_threads"}
-    others |= {"model", "layers", "shapes", "mix", "n_gen", "pairs", "n_seqs", "rpc"}
+    others |= {"model", "hf_repo", "layers", "shapes", "mix", "n_gen", "pairs", "n_seqs", "rpc"}
     if any(getattr(args, name) for name in others):
         raise ValueError("--op runs no model: it takes only -p, -t, -r, -dev and --kernels")
     if any(len(devices) > 1 for devices in args.devices or []):
@@ -117,17 +121,18 @@ def _threads(args: argparse.Namespace) -> Sequence[int]:
 
 
 def _models(args: argparse.Namespace) -> Sequence[str]:
-    if args.model and not args.layers and (args.shapes or args.mix):
+    if (args.model or args.hf_repo) and not args.layers and (args.shapes or args.mix):
         raise ValueError(
             "--shapes and --mix describe a synthetic model: add --synthetic, or drop -m"
         )
 
-    depths = args.layers or ([] if args.model else [4])
+    files = [*(args.model or []), *(str(download(name)) for name in args.hf_repo or [])]
+    depths = args.layers or ([] if files else [4])
     recipes = itertools.product(depths, args.shapes or ["80b"], args.mix or ["q4_k_m"])
     with ProgressBar() as bar:
         progress = functools.partial(bar, "Writing a synthetic model")
         made = [str(synthetic_model(*recipe, progress=progress)) for recipe in recipes]
-    return [*(args.model or []), *made]
+    return [*files, *made]
 
 
 @contextlib.contextmanager

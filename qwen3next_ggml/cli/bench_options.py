@@ -25,7 +25,8 @@ _REFUSED = {
     "-nkvo --no-kv-offload": "a layer's cache is always on the layer's device",
     "-embd --embeddings": "only logits are computed",
     "-C --cpu-mask --cpu-strict --poll --prio --numa": "use taskset, nice or numactl",
-    "-hf -hfr --hf-repo -hff --hf-file -hft --hf-token --offline": "give a local file with -m",
+    "-hff --hf-file": "write -hf USER/REPO:FILE",
+    "-hft --hf-token --offline": "set HF_TOKEN or HF_HUB_OFFLINE in the environment",
     "--list-devices": "run `qwen3next-ggml devices`",
 }
 
@@ -48,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = lists("models")
     add("-m --model", "model", _words(), "GGUF file (default: a synthetic model)", "FILE")
-    add("--synthetic", "layers", integers(1), "its depth (default: 4)", "LAYERS")
+    add("-hf -hfr --hf-repo", "hf_repo", _words(), "model on Hugging Face", "USER/REPO:QUANT")
+    add("--synthetic", "layers", integers(1), "the synthetic model's depth (default: 4)", "LAYERS")
     add("--shapes", "shapes", _words(SHAPES), f"its shapes: {_or(SHAPES)}", "NAME")
     add("--mix", "mix", _words(MIXES), f"its weight types: {_or(MIXES)}", "NAME")
 

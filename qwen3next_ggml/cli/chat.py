@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import importlib
-import json
 import re
 import sys
 from pathlib import Path
@@ -12,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from ..errors import Error, SessionFileError
 from . import running
 from .progress import ProgressBar
-from .text import note, read_text
+from .reply_options import add_template_arguments, sampling_options, template_options
+from .text import note, parse_json, prepare_input, read_line, read_text, text_argument
 
 if TYPE_CHECKING:
     from .. import Session
@@ -28,42 +28,41 @@ Ctrl-C stops a reply. End a line with \\ to add another. Start with // to send a
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    running.add_arguments(parser)
-    group = parser.add_argument_group("chat template")
-    system = group.add_mutually_exclusive_group()
-    system.add_argument("-sys", "--system-prompt", "--system", metavar="TEXT")
-    system.add_argument("-sysf", "--system-prompt-file", metavar="FILE")
+    running.add_arguments(parser, "answer this message, and leave", required=False)
+    add_template_arguments(parser)
+    group = parser.add_argument_group("conversation")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("-sys", "--system-prompt", "--system", type=text_argument, metavar="TEXT")
+    add("-sysf", "--system-prompt-file", metavar="FILE")
     add = group.add_argument
-    add(
-        "-rea",
-        "--reasoning",
-        choices=("on", "off", "auto"),
-        default="auto",
-        help="sets the template's enable_thinking",
-    )
     add("--tools", metavar="FILE", help="a JSON list of the tools that the model may call")
-    add("--chat-template-kwargs", metavar="JSON", help="an object of further template arguments")
     add(
-        "--chat-template-file", metavar="FILE", help="a Jinja template to use instead of the file's"
+        *("-cnv", "--conversation", "-i", "--interactive", "-if", "--interactive-first"),
+        action="store_true",
+        help="go on after the answer to -p",
     )
+    add("-st", "--single-turn", action="store_true", help="leave after the first answer")
 
 
 def run(args: argparse.Namespace) -> int:
+    prompt = running.read_prompt(args)
     system = read_text(args.system_prompt_file) if args.system_prompt_file else args.system_prompt
-    options = running.generation_options(args) | _template_options(args)
-    cache = args.prompt_cache
+    options = sampling_options(args) | template_options(args)
+    if args.tools:
+        options["tools"] = parse_json(read_text(args.tools), list, args.tools)
     with (
         ProgressBar() as progress,
         running.open_session(args, progress, checkpoints=True) as session,
     ):
         # A wrong flag should fail now, not after the first message has been typed.
         session.stream([{"role": "user", "content": "Hi"}], system=system, **options).close()
-        running.load_cache(session, cache)
-        try:
-            Chat(session, system, options, progress).loop()
-        finally:
-            if cache:
-                session.save(cache)
+        with running.prompt_cache(session, args.prompt_cache):
+            chat = Chat(session, system, options, progress)
+            if prompt is not None:
+                finished = chat.say(prompt)
+                if args.single_turn or not args.conversation or args.file == "-":
+                    return 0 if finished else 130
+            chat.loop(args.single_turn)
     return 0
 
 
@@ -78,13 +77,19 @@ class Chat:
         self._messages: list[dict[str, str]] = []  # the user's and the assistant's, in turn
         self._retries = 0
 
-    def loop(self) -> None:
+    def say(self, text: str) -> bool:
+        """Prints the answer to a message. Returns False if Ctrl-C stopped it."""
+        self._retries = 0
+        return self._answer([*self._messages, {"role": "user", "content": text}])
+
+    def loop(self, single_turn: bool) -> None:
         """Runs until the input ends. A script's first error ends it too, with that error."""
+        prepare_input()
         interactive = sys.stdin.isatty()
         if interactive:
             _enable_line_editing()
             note("Type a message, or /help.")
-        while True:
+        while not (single_turn and self._messages):
             try:
                 if not self._handle(_read_message(interactive)):
                     return
@@ -107,9 +112,7 @@ class Chat:
         command = re.fullmatch(r"/([a-z?]+)(?:\s+(.*?))?\s*", line)
         if not command:
             if line.strip():
-                text = line[1:] if re.match(r"//[a-z]", line) else line
-                self._retries = 0
-                self._answer([*self._messages, {"role": "user", "content": text}])
+                self.say(line[1:] if re.match(r"//[a-z]", line) else line)
             return True
         match command.groups():
             case ("exit" | "quit", None):
@@ -140,14 +143,16 @@ class Chat:
                 raise ValueError(f"{line.strip()!r} is not a command: see /help")
         return True
 
-    def _answer(self, messages: list[dict[str, str]]) -> None:
+    def _answer(self, messages: list[dict[str, str]]) -> bool:
         options = self._options
-        if options["seed"] is not None:  # or a retry would repeat the reply
+        if "seed" in options:  # or a retry would repeat the reply
             options = options | {"seed": (options["seed"] + self._retries) % 2**32}
         stream = self._session.stream(messages, system=self._system, **options)
-        if running.print_reply(stream, self._progress, end="\n") or stream.reply.tokens:
+        finished = running.print_reply(stream, self._progress, end="\n")
+        if finished or stream.reply.tokens:
             self._messages = [*messages, {"role": "assistant", "content": stream.reply.text}]
         running.print_timings(stream.reply, self._session.n_ctx)
+        return finished
 
     def _load(self, path: Path) -> None:
         match self._session.load(path):
@@ -169,35 +174,10 @@ def _enable_line_editing() -> None:
 def _read_message(interactive: bool) -> str:
     lines: list[str] = []
     while not lines or lines[-1].endswith("\\"):
-        prompt = (". " if lines else "> ") if interactive else ""
-        if not sys.stdout.isatty():  # there, `input` would write its prompt among the replies
-            print(prompt, end="", file=sys.stderr, flush=True)
-            prompt = ""
-        lines.append(input(prompt).removesuffix("\r"))
+        lines.append(read_line((". " if lines else "> ") if interactive else ""))
     return "\n".join(line.removesuffix("\\") for line in lines)
 
 
 def _path(name: str) -> Path:
     path = Path(name.strip("\"'"))
     return Path.home().joinpath(*path.parts[1:]) if path.parts[:1] == ("~",) else path
-
-
-def _template_options(args: argparse.Namespace) -> dict[str, Any]:
-    options: dict[str, Any] = {"enable_thinking": {"on": True, "off": False}.get(args.reasoning)}
-    if args.tools:
-        options["tools"] = _parse_json(read_text(args.tools), list, args.tools)
-    if text := args.chat_template_kwargs:
-        options["template_args"] = _parse_json(text, dict, "--chat-template-kwargs")
-    if args.chat_template_file:
-        options["chat_template"] = read_text(args.chat_template_file)
-    return options
-
-
-def _parse_json(text: str, kind: type, source: str) -> Any:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise ValueError(f"{source} is not JSON: {error}") from None
-    if not isinstance(value, kind):
-        raise ValueError(f"{source} must be a JSON {'list' if kind is list else 'object'}")
-    return value

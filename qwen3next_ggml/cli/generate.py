@@ -5,29 +5,24 @@ import sys
 
 from . import running
 from .progress import ProgressBar
-from .text import read_text
+from .reply_options import sampling_options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("-p", "--prompt", metavar="TEXT", help="the text to continue")
-    source.add_argument("-f", "--file", help="a file that holds it; - is standard input")
-    running.add_arguments(parser)
+    running.add_arguments(parser, "the text to continue", required=True)
+    parser.add_argument("-no-cnv", "--no-conversation", action="store_true", help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
-    prompt = read_text(args.file) if args.prompt is None else args.prompt
-    if not prompt:
-        raise ValueError("the prompt is empty")
-    cache = args.prompt_cache
+    prompt, options = running.read_prompt(args), sampling_options(args)
+    assert prompt is not None
     with (
         ProgressBar() as progress,
-        running.open_session(args, progress, checkpoints=bool(cache)) as session,
+        running.open_session(args, progress, checkpoints=bool(args.prompt_cache)) as session,
     ):
-        stream = session.stream(prompt, **running.generation_options(args))
-        running.load_cache(session, cache)
-        finished = running.print_reply(stream, progress, end="\n" if sys.stdout.isatty() else "")
-        running.print_timings(stream.reply, session.n_ctx)
-        if cache:
-            session.save(cache)
+        stream = session.stream(prompt, **options)
+        with running.prompt_cache(session, args.prompt_cache):
+            end = "\n" if sys.stdout.isatty() else ""
+            finished = running.print_reply(stream, progress, end)
+            running.print_timings(stream.reply, session.n_ctx)
     return 0 if finished else 130

@@ -6,9 +6,11 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 from .. import gguf
 from .._base.printable import printable
+from ..gguf.hub import download
 from ..gguf.storage import format_size
 from ..gguf.summary import DEFAULT_CONTEXT
 from .progress import ProgressBar
@@ -20,7 +22,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     def add(action: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
         name = action.__name__.lstrip("_")
         command = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.add_argument("file", metavar="FILE", help="a GGUF file, or any shard of a set")
+        file: dict[str, Any] = {"metavar": "FILE", "help": "a GGUF file, or any shard of a set"}
+        if action is _info:
+            source = command.add_mutually_exclusive_group(required=True).add_argument
+            source("file", nargs="?", **file)
+            source("-hf", "--hf-repo", metavar="USER/REPO:QUANT", help="a model on Hugging Face")
+        else:
+            command.add_argument("file", **file)
         command.add_argument("--json", action="store_true", help="print JSON")
         command.set_defaults(action=action)
         return command
@@ -90,6 +98,8 @@ def _repair(args: argparse.Namespace) -> int:
 
 
 def _info(args: argparse.Namespace) -> int:
+    if args.hf_repo is not None:
+        args.file = str(download(args.hf_repo))
     info = gguf.info(args.file, args.ctx_size)
     if args.json:
         _print_json(asdict(info))

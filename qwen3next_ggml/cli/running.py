@@ -1,123 +1,79 @@
-"""What `generate` and `chat` share: their flags, and printing a reply."""
+"""What `generate` and `chat` share: a session, its prompt cache, and printing a reply."""
 
 import argparse
 import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..errors import SessionFileError
-from .options import add_cache_arguments, add_device_arguments, device_options
+from .options import add_model_arguments, open_model
 from .progress import ProgressBar
-from .text import note, use_utf8
+from .reply_options import add_sampling_arguments
+from .text import note, read_text, text_argument, use_utf8
 
 if TYPE_CHECKING:
     from .. import Reply, Session, Stream
 
-_SAMPLING = (
-    ("temperature", ["--temp", "--temperature"], float, "0 is greedy"),
-    ("top_k", ["--top-k"], int, "0 is off"),
-    ("top_p", ["--top-p"], float, "1 is off"),
-    ("min_p", ["--min-p"], float, "0 is off"),
-    ("repeat_penalty", ["--repeat-penalty"], float, "1 is off"),
-    ("presence_penalty", ["--presence-penalty"], float, "0 is off"),
-    ("frequency_penalty", ["--frequency-penalty"], float, "0 is off"),
-    ("repeat_last_n", ["--repeat-last-n"], int, "tokens that the penalties see; -1 is all"),
-)
+
+def add_arguments(parser: argparse.ArgumentParser, prompt_help: str, required: bool) -> None:
+    add = parser.add_mutually_exclusive_group(required=required).add_argument
+    add("-p", "--prompt", type=text_argument, metavar="TEXT", help=prompt_help)
+    add("-f", "--file", help="a file that holds it; - is standard input")
+    parser.add_argument(
+        "--prompt-cache", type=Path, metavar="FILE", help="keep evaluated text here between runs"
+    )
+    add_model_arguments(parser)
+    add_sampling_arguments(parser)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("-m", "--model", metavar="FILE", help="a GGUF file, or any shard of one")
-    source.add_argument(
-        "-hf", "--hf-repo", metavar="USER/REPO:QUANT", help="a model on the Hugging Face Hub"
-    )
-    add = parser.add_argument
-    add(
-        "-n",
-        "--n-predict",
-        "--predict",
-        type=int,
-        default=-1,
-        metavar="N",
-        help="most tokens in a reply (default: no limit)",
-    )
-    add(
-        "-r",
-        "--stop",
-        "--reverse-prompt",
-        action="append",
-        metavar="TEXT",
-        help="end a reply before this text; may be repeated",
-    )
-    add("--ignore-eos", action="store_true", help="go on past the model's end of text")
-    add("--prompt-cache", type=Path, metavar="FILE", help="keep evaluated text here between runs")
-    add(
-        "-c",
-        "--ctx-size",
-        type=int,
-        metavar="N",
-        help="tokens of context (default: 32768; 0: as trained)",
-    )
-    add("-t", "--threads", type=int, metavar="N", help="default: the physical cores")
-    add(
-        "-ub",
-        "--ubatch-size",
-        type=int,
-        metavar="N",
-        help="prompt tokens in one step (default: the fastest for the device)",
-    )
-    add_cache_arguments(parser)
-    add_device_arguments(parser)
-
-    add = parser.add_argument_group(
-        "sampling (defaults: the file's, else llama.cpp's)"
-    ).add_argument
-    for name, flags, kind, hint in _SAMPLING:
-        add(*flags, dest=name, type=kind, metavar="N", help=hint)
-    add("-s", "--seed", type=int, default=-1, metavar="N", help="default: random")
-
-
-def generation_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Keyword arguments for `stream`."""
-    return {name: getattr(args, name) for name, *_ in _SAMPLING} | {
-        "max_tokens": None if args.n_predict < 0 else args.n_predict,
-        "seed": None if args.seed == -1 else args.seed,
-        "stop": args.stop,
-        "ignore_eos": args.ignore_eos,
-    }
+def read_prompt(args: argparse.Namespace) -> str | None:
+    prompt: str | None = args.prompt if args.file is None else read_text(args.file)
+    if prompt == "":
+        raise ValueError("the prompt is empty")
+    return prompt
 
 
 @contextlib.contextmanager
 def open_session(
     args: argparse.Namespace, progress: ProgressBar, checkpoints: bool
 ) -> Iterator["Session"]:
-    from .. import Model, download
-
     if args.prompt_cache and not args.prompt_cache.parent.is_dir():
         raise SessionFileError(f"{args.prompt_cache} cannot be written: its folder is missing.")
     use_utf8()
-    with Model(
-        args.model if args.hf_repo is None else download(args.hf_repo),
-        n_threads=None if args.threads == -1 else args.threads,
-        n_ubatch=args.ubatch_size,
-        type_k=args.type_k,
-        type_v=args.type_v,
-        progress=progress,
-        **({} if args.ctx_size is None else {"n_ctx": args.ctx_size}),
-        **device_options(args),
-    ) as model:
+    with open_model(args, progress=progress) as model:
         progress.close()
         yield model.session(checkpoint_bytes=None if checkpoints else 0)
 
 
-def load_cache(session: "Session", cache: Path | None) -> None:
-    if cache and cache.exists() and session.load(cache) is not None:
+@contextlib.contextmanager
+def prompt_cache(session: "Session", path: Path | None) -> Iterator[None]:
+    """Loads the file, and saves to it however the block ends, unless it was written meanwhile."""
+    if path is None:
+        yield
+        return
+    found = _version(path)
+    if found and session.load(path) is not None:
         raise SessionFileError(
-            f"{cache} holds a saved conversation, which --prompt-cache would overwrite. "
+            f"{path} holds a saved conversation, which --prompt-cache would overwrite. "
             "Open it with /load in chat."
         )
+    try:
+        yield
+    finally:
+        if _version(path) in (found, None):
+            session.save(path)
+        else:  # by /save, under any of its names, or by another program
+            note(f"{path} was written during this run, so --prompt-cache leaves it as it is.")
+
+
+def _version(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def print_reply(stream: "Stream", progress: ProgressBar, end: str) -> bool:

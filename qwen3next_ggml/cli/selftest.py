@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from . import options
+from .text import read_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-m", "--model", type=Path, metavar="FILE", help="compare with llama.cpp on this file")
+    options.add_source_arguments(parser, required=False)
     text = parser.add_mutually_exclusive_group().add_argument
-    text("-p", "--prompt", metavar="TEXT", help="with -m, the text (default: prose and code)")
-    text("-f", "--file", type=Path, help="with -m, read the text from this UTF-8 file")
+    text("-p", "--prompt", metavar="TEXT", help="with a model, the text (default: prose and code)")
+    text("-f", "--file", help="a file that holds it")
     add("-t", "--threads", type=int, metavar="N", help="CPU threads (default: one for each core)")
     options.add_device_arguments(parser)
 
@@ -20,17 +21,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from ..selftest import report
 
-    text = args.file.read_text(encoding="utf-8") if args.file else args.prompt
-    if text is not None and args.model is None:
+    text = read_text(args.file) if args.file else args.prompt
+    path = options.model_path(args)
+    if text is not None and path is None:
         raise ValueError("a text needs a model: add -m FILE")
     model_options = options.device_options(args) | {"n_threads": args.threads}
     # A driver may crash the process, so each line goes out as soon as it is known.
     print(report.environment(), flush=True)
     print(f"testing: --device {args.device} --kernels {args.kernels}\n", flush=True)
-    if args.model is None:
+    if path is None:
         problems = _check_device(model_options)
     else:
-        problems = _check_file(args.model, text, model_options)
+        problems = _check_file(path, text, model_options)
     print(f"\nFAILED: {'; '.join(problems)}" if problems else "\nPASSED")
     return 1 if problems else 0
 

@@ -25,7 +25,12 @@ def chat(light_path, monkeypatch, capsys, tmp_path):
 
     def run(lines, *flags, status=0, terminal=False):
         requests.clear()
-        monkeypatch.setattr(sys, "stdin", (Terminal if terminal else io.StringIO)("\n".join(lines)))
+        if terminal:
+            stdin = Terminal("\n".join(lines))
+        else:
+            data = lines if isinstance(lines, bytes) else "\n".join(lines).encode()
+            stdin = io.TextIOWrapper(io.BufferedReader(io.BytesIO(data)), "ascii")
+        monkeypatch.setattr(sys, "stdin", stdin)
         common = ["chat", "-m", str(light_path), "-dev", "cpu", "-t", "1", "-n", "8", "-s", "1"]
         assert main([*common, "--ignore-eos", *flags]) == status
         return capsys.readouterr(), requests[1:]  # the first only checks the flags
@@ -67,6 +72,40 @@ def test_save_and_load(chat):
     assert "would overwrite" in err
 
 
+@pytest.mark.parametrize("existing", [False, True])
+@pytest.mark.parametrize("name", ["c", "./link"])
+def test_a_prompt_cache_never_replaces_a_saved_conversation(chat, tmp_path, name, existing):
+    (tmp_path / "link").symlink_to("c")
+    if existing:
+        chat(["x"], "--prompt-cache", "c")
+    _, first = chat(["a", f"/save {name}", "b"], "--prompt-cache", "c")
+    assert chat(["/load c", "b"])[1] == first[1:]
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["-p", "/help"], ["/help"]),
+        (["-p", "x", "-cnv"], ["x", "a", "b"]),
+        (["-st"], ["a"]),
+        (["-f", "-"], ["a\nb"]),
+    ],
+)
+def test_a_single_answer(chat, flags, said):
+    assert [messages[-1] for messages, _ in chat(["a", "b"], *flags)[1]] == said
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_pipe_reads_as_a_file_does(chat, encoding):
+    _, requests = chat("café\r\n天气\r\n".encode(encoding))
+    assert requests[-1][0][::2] == ["café", "天气"]
+
+
+def test_a_pipe_in_an_unknown_encoding_is_refused(chat):
+    (_, err), requests = chat("café\n".encode("cp1252"), status=2)
+    assert "not UTF-8" in err and "0xe9" in err and not requests
+
+
 def test_a_prompt_cache_changes_no_reply(chat):
     first, second = (chat(["a"], "--prompt-cache", "c")[0] for _ in range(2))
     assert first.out == second.out
@@ -75,11 +114,11 @@ def test_a_prompt_cache_changes_no_reply(chat):
 
 def test_template_flags(chat, tmp_path):
     (tmp_path / "tools").write_text('[{"name": "f"}]')
-    (tmp_path / "template").write_text("{{ x }}")
+    (tmp_path / "template").write_text("{{ x, tools }}")
     flags = ["--tools", "tools", "--chat-template-file", "template", "-rea", "off"]
     _, [(_, options)] = chat(["a"], *flags, "--chat-template-kwargs", '{"x": 1}')
     expected = {"tools": [{"name": "f"}], "enable_thinking": False, "template_args": {"x": 1}}
-    assert options == options | expected | {"chat_template": "{{ x }}"}
+    assert options == options | expected | {"chat_template": "{{ x, tools }}"}
 
 
 def test_ctrl_c_stops_the_reply_and_keeps_what_was_said(chat, monkeypatch):

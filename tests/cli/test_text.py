@@ -5,7 +5,7 @@ from qwen3next_ggml.cli.text import read_text
 TEXT = "café 天气\n\n  two"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("end", ["", "\n"])
 def test_a_prompt_reads_the_same_however_it_was_saved(tmp_path, encoding, newline, end):
@@ -17,7 +17,7 @@ def test_a_prompt_reads_the_same_however_it_was_saved(tmp_path, encoding, newlin
     ("data", "words"),
     [
         ("a\ncafé".encode("cp1252"), "line 2 has the byte 0xe9"),
-        ("ab".encode("utf-16-le"), "UTF-16"),
+        (b"GGUF\3\0\0\0", "NUL bytes"),
     ],
 )
 def test_an_unknown_encoding_is_not_guessed(tmp_path, data, words):

@@ -22,7 +22,8 @@ from qwen3next_ggml.bench import delta_rule, plot, training
 from qwen3next_ggml.bench.comparison import Series
 from qwen3next_ggml.bench.fields import HEADINGS, OURS, PEER, Row, size_text
 from qwen3next_ggml.bench.profile import profile_markdown
-from qwen3next_ggml.bench.readers import json_records, speed_of
+from qwen3next_ggml.bench.readers import speed_of
+from qwen3next_ggml.bench.records import json_rows
 from qwen3next_ggml.bench.tables import peer_cells, setting_text, test_of, traffic_text
 from qwen3next_ggml.bench.writers import markdown_table
 from qwen3next_ggml.errors import Error
@@ -33,7 +34,7 @@ SETTINGS = ("kernels", "n_threads", "n_cpu_moe", "n_ctx", "type_k", "n_seqs")
 
 
 def read(path: Path) -> list[Row]:
-    return [row for _, row in json_records(path.read_text(encoding="utf-8"), str(path))]
+    return list(json_rows(path.read_text(encoding="utf-8"), str(path)))
 
 
 def select(folder: Path, words: Sequence[str]) -> list[Row]:

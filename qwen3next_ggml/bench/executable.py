@@ -14,7 +14,7 @@ from .._base.isolated import crash
 from ..errors import Error
 from .cases import Case, Effort, Run
 from .fields import FLAGS, LLAMA_BENCH, PEER
-from .readers import json_records
+from .records import json_rows
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class ExecutableEngine:
         output, failure = _call(self._bench, [*self._common(settings, "/"), *arguments])
         records = {
             (record["n_prompt"], record["n_gen"]): record
-            for _, record in json_records(output, str(self._bench))
+            for record in json_rows(output, str(self._bench))
         }
         for test in tests:
             if record := records.get((test.n_prompt, test.n_gen)):

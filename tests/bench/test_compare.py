@@ -100,6 +100,18 @@ def test_one_file_with_two_builds(tmp_path, capsys):
     assert main(["compare", write_jsonl(tmp_path / "one", row())]) == 2
 
 
+def test_the_builds_of_a_post_are_never_pooled(tmp_path, capsys):
+    def table(speed, build):
+        return f"| test | t/s |\n| - | - |\n| pp512 | {speed} ± 2 |\n\nbuild: {build} (7)\n\n"
+
+    post, other = tmp_path / "post", tmp_path / "other"
+    post.write_text(table(400, "aaa") + table(500, "bbb"), encoding="utf-8")
+    other.write_text(table(1000, "ccc"), encoding="utf-8")
+    for files, expected in (([post], ["1.25x"]), ([post, other], ["2.50x", "2.00x"])):
+        assert main(["compare", *map(str, files)]) == 0
+        assert [cells[RATIO][:5] for cells in table_rows(capsys.readouterr().out)] == expected
+
+
 def test_plot_has_a_panel_for_each_sweep(tmp_path, compare):
     rows = [row(n_prompt=n) for n in (128, 512, 2048)]
     rows += [row(n_prompt=0, n_gen=128, n_depth=depth) for depth in (0, 1024, 32768)]

@@ -6,13 +6,15 @@ import sqlite3
 
 import pytest
 
-from qwen3next_ggml.bench.readers import ResultFileError, read_results
+from qwen3next_ggml.bench.readers import read_results
+from qwen3next_ggml.bench.records import ResultFileError
 
 from .results import LLAMA_BENCH
 
 FORMATS = ["md", "csv", "json", "jsonl", "sql"]
 LOG = (
     "ggml_vulkan: 0 = A GPU (driver) | uma: 0 | fp16: 1 | warp size: 32\n"
+    f"ggml_vulkan: 1 = with as many cells as the table{' | a: 1' * 7}\n"
     'llama_model_loader: - kv  19: tokenizer.ggml.tokens arr[str,3] = ["!", "{", "#"]\n'
     "\x1b[33mwarning: asserts enabled, performance may be affected\x1b[0m\n"
 )
@@ -106,7 +108,7 @@ def test_reads_an_old_table_quoted_in_a_post(tmp_path):
 > | model | size | params | backend | ngl | mmap | test | t/s |
 > | ----- | ---: | -----: | ------- | --: | ---: | ---- | --: |
 > | llama 7B mostly Q4\\_0 | 3.56 GiB | 6.74 B | CUDA | 99 | 0 | pp 512 | **2,368.80** ± 93.24 |
-> | llama 7B mostly Q4_0 | 3.56 GiB | 6.74 B | CUDA | 99 | 0 | tg 128 | 131.42 +/- 0.59 |
+> | llama 7B mostly Q4_0 | 3.56 GiB | 6.74 B | CUDA | 99 | 0 | tg 128 | 131.42 +/- 0.59 | <- fast
 """
     prompt, generation = read(tmp_path, post)
     assert (prompt["n_prompt"], prompt["avg_ts"], prompt["load_mode"]) == (512, 2368.8, "none")
@@ -125,6 +127,9 @@ def test_reads_a_table_copied_from_a_web_page(tmp_path):
         ("md", 4, lambda line: line[:60], "cells"),
         ("md", 5, lambda line: line.replace("tg8", "tgx"), "'tgx' is not a test"),
         ("md", 3, lambda line: re.sub(r"[\d.]+ ±", "fast ±", line), "is not a speed"),
+        ("md", 4, lambda line: line[: line.index("±") - 4], "cells"),
+        ("csv", 3, lambda line: line[:-4], "cut short"),
+        ("jsonl", 3, lambda line: line[:200], "damaged JSON"),
         ("csv", 3, lambda line: line[: line.index(',"f16"')], "fields"),
         ("jsonl", 8, lambda line: line[:200], "damaged JSON"),
         ("jsonl", 2, lambda line: line.replace('"avg_ts"', '"speed"'), "no avg_ts"),
@@ -134,11 +139,76 @@ def test_reads_a_table_copied_from_a_web_page(tmp_path):
         ("sql", 47, lambda line: line[:-20], "damaged INSERT"),
     ],
 )
-def test_names_the_file_and_line_of_damage(tmp_path, form, line, damage, message):
-    lines = text_of(form).splitlines()
+def test_a_damaged_row_is_skipped_by_name(tmp_path, caplog, form, line, damage, message):
+    whole, lines = read(tmp_path, text_of(form)), text_of(form).splitlines()
     lines[line - 1] = damage(lines[line - 1])
-    with pytest.raises(ResultFileError, match=rf"results\.txt, line {line}: .*{message}"):
-        read(tmp_path, "\n".join(lines))
+    rows = read(tmp_path, "\n".join(lines))
+    assert len(rows) == 7 and all(row in whole for row in rows)
+    (warning,) = caplog.messages
+    assert re.search(rf"results\.txt, line {line}: .*{message}", warning)
+
+
+def test_a_file_of_damaged_rows_is_refused(tmp_path):
+    with pytest.raises(ResultFileError, match="line 3: 'OOM' is not a speed"):
+        read(tmp_path, "| test | t/s |\n| - | - |\n| pp512 | OOM |")
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_no_break_spaces_are_spaces(tmp_path, form):
+    assert read(tmp_path, text_of(form).replace(" ", "\xa0")) == read(tmp_path, text_of(form))
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("column", [0, 2, 99])
+def test_a_quoted_cell_may_hold_line_breaks(tmp_path, quoting, column):
+    sheet = io.StringIO()
+    rows = csv.reader(io.StringIO(text_of("csv")))
+    csv.writer(sheet, quoting=quoting).writerows(
+        [*row[:column], 'my\n\n"notes", here', *row[column:]] for row in rows
+    )
+    assert read(tmp_path, sheet.getvalue()) == read(tmp_path, text_of("csv"))
+
+
+def test_each_table_of_a_post_has_its_own_build(tmp_path):
+    table = "| test | t/s |\n| - | - |\n| pp512 | 4.0 ± 0.1 |\n\n"
+    post = f"{table}{table}build: aaa (7)\n{table}build: bbb (qwen3next-ggml), repetitions: 3"
+    builds = [(row.get("build_commit"), row["repetitions"]) for row in read(tmp_path, post)]
+    assert builds == [(None, 5), ("aaa", 5), ("bbb", 3)]
+
+
+SETTINGS = "main: n_kv_max = 4096, n_batch = 2048, n_ubatch = 256, flash_attn = 1, n_threads = 8"
+BATCHED = f"""{SETTINGS}, is_pp_shared = 0
+
+|    PP |     TG |    B |   N_KV |   T_PP s | S_PP t/s |   T_TG s | S_TG t/s |      T s |    S t/s |
+|-------|--------|------|--------|----------|----------|----------|----------|----------|----------|
+|   256 |     64 |    4 |   1280 |    2.000 |   512.00 |    8.000 |    32.00 |   10.000 |   128.00 |
+"""
+SWEEP = f"""{SETTINGS}
+|    PP |     TG |   N_KV |   T_PP s | S_PP t/s |   T_TG s | S_TG t/s |
+|-------|--------|--------|----------|----------|----------|----------|
+|   256 |     64 |   1024 |    0.500 |   512.00 |    2.000 |    32.00 |
+"""
+BATCHED_JSON = '{"n_ubatch": 256, "n_threads": 8, "pp": 0, "tg": 64, "pl": 2, "n_kv": 128, '
+BATCHED_JSON += '"speed_pp": -nan, "speed_tg": 32.0}'
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (BATCHED, [(256, 0, 0, 4, 512), (0, 64, 256, 4, 32)]),
+        (BATCHED.replace("shared = 0", "shared = 1"), [(256, 0, 0, 1, 512), (0, 64, 256, 4, 32)]),
+        (SWEEP, [(256, 0, 1024, 1, 512), (0, 64, 1024, 1, 32)]),
+        (BATCHED_JSON, [(0, 64, 0, 2, 32)]),
+    ],
+    ids=["batched", "shared prompt", "sweep", "jsonl"],
+)
+def test_reads_llama_cpps_other_benchmarks(tmp_path, text, expected):
+    rows = read(tmp_path, text)
+    names = ("n_prompt", "n_gen", "n_depth", "n_seqs", "avg_ts")
+    assert [tuple(row[name] for name in names) for row in rows] == expected
+    assert {(row["n_threads"], row["n_ubatch"], row["repetitions"]) for row in rows} == {
+        (8, 256, 1)
+    }
 
 
 @pytest.mark.parametrize(

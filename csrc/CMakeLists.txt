@@ -3,7 +3,7 @@ find_package(Threads REQUIRED)
 # Everything below the C interface, which the native tests link too.
 file(GLOB sources CONFIGURE_DEPENDS
     base/*.cpp model/*.cpp state/*.cpp text/*.cpp ops/*.cpp ops/portable/*.cpp graph/*.cpp
-    runtime/*.cpp)
+    runtime/*.cpp sampling/*.cpp)
 add_library(qn_core STATIC ${sources})
 target_link_libraries(qn_core PUBLIC qn_options qn_ggml Threads::Threads $<$<PLATFORM_ID:Windows>:ws2_32>)
 

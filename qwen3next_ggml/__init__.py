@@ -9,42 +9,67 @@ from typing import TYPE_CHECKING, Any
 from .errors import ContextFullError, DeviceError, Error, ModelFileError, SessionFileError
 
 if TYPE_CHECKING:
+    from ._engine.events import (
+        ContentText,
+        Logprob,
+        Piece,
+        ReasoningText,
+        TokenLogprobs,
+        ToolCall,
+    )
     from ._engine.generation import Stream
     from ._engine.placement import devices
     from ._engine.reply import Reply, Timings
     from ._native import Device, ModelInfo
+    from ._text.replies import ParsedReply, parse_reply
     from .gguf.hub import download
     from .model import Model
     from .session import Session
 
 __all__ = [
+    "ContentText",
     "ContextFullError",
     "Device",
     "DeviceError",
     "Error",
+    "Logprob",
     "Model",
     "ModelFileError",
     "ModelInfo",
+    "ParsedReply",
+    "Piece",
+    "ReasoningText",
     "Reply",
     "Session",
     "SessionFileError",
     "Stream",
     "Timings",
+    "TokenLogprobs",
+    "ToolCall",
     "devices",
     "download",
+    "parse_reply",
 ]
 
 # Imported on first use, so that commands which run no model start at once.
 _HOMES = {
+    "ContentText": "_engine.events",
     "Device": "_native",
+    "Logprob": "_engine.events",
     "Model": "model",
     "ModelInfo": "_native",
+    "ParsedReply": "_text.replies",
+    "Piece": "_engine.events",
+    "ReasoningText": "_engine.events",
     "Reply": "_engine.reply",
     "Session": "session",
     "Stream": "_engine.generation",
     "Timings": "_engine.reply",
+    "TokenLogprobs": "_engine.events",
+    "ToolCall": "_text.calls",
     "devices": "_engine.placement",
     "download": "gguf.hub",
+    "parse_reply": "_text.replies",
 }
 _SUBMODULES = ("gguf", "ops")
 

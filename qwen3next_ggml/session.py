@@ -150,11 +150,11 @@ class Session(TextSource):
         # The lock is never held across a yield: a stream may be dropped, or move to another thread.
         with self._lock:
             self._decoding = False
-            piece = generation.start(self._change(), self._marks(generation.prompt))
+            generation.start(self._change(), self._marks(generation.prompt))
             changes = self._changes
         while True:
-            if piece:
-                yield piece
+            while generation.events:
+                yield generation.events.popleft()
             if generation.finish_reason:
                 return
             with self._lock:
@@ -162,7 +162,7 @@ class Session(TextSource):
                     raise Error("This stream cannot go on: another call has changed its session.")
                 began = time.perf_counter()
                 self._open().append(generation.tokens[-1], None, generation.n_candidates)
-                piece = generation.sample(self._context, 0)
+                generation.sample(self._context, 0)
                 generation.decode_seconds += time.perf_counter() - began
 
     def _marks(self, prompt: list[int]) -> set[int]:

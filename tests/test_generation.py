@@ -37,7 +37,9 @@ def test_the_end_of_text_ends_a_reply(tmp_path):
     with qn.Model(draft.write(tmp_path / "b.gguf"), "cpu") as model:
         reply = model.generate("abc", temperature=0)
         assert (reply.text, reply.tokens, reply.finish_reason) == ("", tokens[:1], "stop")
-        assert model.generate("abc", **GREEDY).tokens == tokens
+        endless = model.generate("abc", **GREEDY)
+        assert (len(endless.tokens), endless.finish_reason) == (12, "length")
+        assert tokens[0] not in endless.tokens
 
 
 def test_a_stop_string_ends_a_reply(model):

@@ -19,10 +19,11 @@ def test_the_text_does_not_depend_on_how_tokens_cut_it(text, stops, size):
     builder, data, pieces = TextBuilder(stops), text.encode(), []
     for first in range(0, len(data), size):
         pieces.append(builder.add(data[first : first + size], final=first + size >= len(data)))
-        if builder.stopped:
+        if builder.stop_string:
             break
     assert "".join(pieces) == builder.text == expected_text(text, stops)
-    assert builder.stopped == any(stop in text for stop in stops)
+    assert bool(builder.stop_string) == any(stop in text for stop in stops)
+    assert text.startswith(builder.text + (builder.stop_string or ""))
 
 
 def test_only_what_is_uncertain_is_held_back():

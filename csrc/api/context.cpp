@@ -1,13 +1,8 @@
-// Contexts and sampling.
+// Contexts.
 
 #include "api/handles.h"
-#include "text/sampler.h"
 
 using namespace qn;
-
-struct qn_sampler {
-    Sampler sampler;
-};
 
 qn_status qn_context_open(const qn_model* model, const qn_context_options* options,
                           qn_context** context) {
@@ -21,11 +16,11 @@ qn_status qn_eval(qn_context* c, const qn_step* step) {
 }
 
 qn_status qn_logits(qn_context* c, float* logits, size_t count) {
-    return guarded([&] { c->context.read_logits(logits, count); });
+    return guarded([&] { c->context.logits().read(logits, count); });
 }
 
 qn_status qn_logits_row(qn_context* c, int32_t row, const float** logits) {
-    return guarded([&] { *logits = c->context.logits_row(row); });
+    return guarded([&] { *logits = c->context.logits().row(row); });
 }
 
 int32_t qn_slot_length(const qn_context* c, int32_t slot) { return c->context.length(slot); }
@@ -69,26 +64,4 @@ qn_status qn_report(qn_context* c, const char** json) {
 
 qn_status qn_trace_read(qn_context* c, const char* name, float* data, size_t count) {
     return guarded([&] { c->context.read_trace(name, data, count); });
-}
-
-qn_status qn_sampler_open(const qn_sampler_options* options, qn_sampler** sampler) {
-    return guarded([&] { *sampler = new qn_sampler{Sampler(*options)}; });
-}
-
-void qn_sampler_close(qn_sampler* sampler) { delete sampler; }
-
-int32_t qn_sampler_candidates(const qn_sampler* s) { return s->sampler.n_candidates(); }
-
-qn_status qn_sampler_accept(qn_sampler* s, const int32_t* tokens, size_t count) {
-    return guarded([&] {
-        for (size_t i = 0; i < count; ++i) s->sampler.accept(tokens[i]);
-    });
-}
-
-qn_status qn_sample(qn_sampler* s, qn_context* c, int32_t row, int32_t* token) {
-    return guarded([&] {
-        auto candidates = c->context.candidates(row, s->sampler.n_candidates());
-        *token = candidates ? s->sampler.sample(std::move(*candidates))
-                            : s->sampler.sample(c->context.logits_row(row), c->context.n_vocab());
-    });
 }

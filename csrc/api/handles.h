@@ -6,6 +6,7 @@
 
 #include "model/model.h"
 #include "runtime/context.h"
+#include "sampling/sampler.h"
 #include "text/tokenizer.h"
 
 namespace qn {
@@ -46,4 +47,8 @@ struct qn_context {
     std::shared_ptr<const qn::LoadedModel> loaded;
     qn::Context context;
     std::string report;
+};
+
+struct qn_sampler {
+    qn::Sampler sampler;
 };

@@ -210,7 +210,12 @@ qn_status qn_kv_write(qn_context* context, int32_t slot, int32_t first, int32_t 
 
 typedef struct qn_sampler qn_sampler;
 
-/* Applied in llama.cpp's order: penalties, top-k, top-p, min-p, temperature. */
+typedef struct {
+    int32_t token;
+    float value;
+} qn_token_value;
+
+/* Applied in llama.cpp's order: biases, penalties, top-k, top-p, min-p, temperature. */
 typedef struct {
     float temperature;      /* 0: greedy */
     int32_t top_k;          /* 0: off */
@@ -220,20 +225,31 @@ typedef struct {
     float repeat_penalty;   /* 1: off */
     float frequency_penalty;
     float presence_penalty;
-    uint32_t seed; /* every value is a fixed seed */
+    uint32_t seed;                /* every value is a fixed seed */
+    const qn_token_value* biases; /* added to logits; -inf rules a token out */
+    int32_t n_biases;
+    int32_t n_logprobs; /* how many of the best tokens to report with each choice; -1: no report */
 } qn_sampler_options;
 
 qn_status qn_sampler_open(const qn_sampler_options* options, qn_sampler** sampler);
 void qn_sampler_close(qn_sampler* sampler);
 
-/* How many of the best logits decide its choice; 0 if it needs them all. */
+/* How many of the best logits a step should find for it. Fewer only cost time. */
 int32_t qn_sampler_candidates(const qn_sampler* sampler);
 
 /* Shows the penalties tokens that it did not choose itself, such as the prompt. */
 qn_status qn_sampler_accept(qn_sampler* sampler, const int32_t* tokens, size_t count);
 
+/* From now on only the tokens whose bits are set may be chosen; with no words, all again. */
+qn_status qn_sampler_mask(qn_sampler* sampler, const uint32_t* words, size_t count);
+
 /* Chooses a token from a row of the last step's logits, and accepts it. */
 qn_status qn_sample(qn_sampler* sampler, qn_context* context, int32_t row, int32_t* token);
+
+/* Takes the oldest report: the chosen token's log-probability, then those of the best tokens, all
+ * before any bias, penalty or filter. Returns their number, up to 1 + n_logprobs; 0 if none waits.
+ */
+size_t qn_sampler_logprobs(qn_sampler* sampler, qn_token_value* values);
 
 /* ---- Looking inside ---- */
 

@@ -199,8 +199,8 @@ Mlp Ops::upload(const Device& device, const Mlp& experts) {
     return {send("gate", experts.gate), send("up", experts.up), send("down", experts.down)};
 }
 
-Tensor Ops::candidates(Tensor logits, int count) {
-    return try_tuned("candidates", builder_.device_of(logits), &Tier::candidates, {logits, count});
+Tensor Ops::candidates(const Candidates& op) {
+    return try_tuned("candidates", builder_.device_of(op.logits), &Tier::candidates, op);
 }
 
 Tensor Ops::last_token(Tensor x) {

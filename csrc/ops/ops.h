@@ -62,7 +62,7 @@ public:
     Tensor logits(Tensor x, const Norm& norm, Tensor weights);
 
     // Null where the device has no such op.
-    Tensor candidates(Tensor logits, int count);
+    Tensor candidates(const Candidates& op);
 
     Tensor last_token(Tensor x);
 

@@ -36,7 +36,8 @@ Context::Context(const Model& model, const qn_context_options& options)
       memory_(model, options),
       engine_(model.devices(), model.kernels(), options.n_threads,
               [&model](Tensor weight) -> const Device& { return model.device_of(weight); }),
-      lengths_(options.n_slots) {}
+      lengths_(options.n_slots),
+      logits_(model.device_of(model.weights().output)) {}
 
 // ---- Steps ----
 
@@ -79,18 +80,19 @@ void Context::eval(const qn_step& step) {
                   step.logits,     step.n_candidates, mode_};
 
     tokens_ = step.tokens;
-    found_.clear();
-    has_host_logits_ = false;
     if (key != key_) {
         key_.reset();
+        logits_.clear();
         build(step, batch);
         key_ = key;
     }
+    logits_.begin(results_, results_.logits ? int(results_.logits->ne[1]) : 0);
     try {
         engine_.run(positions_.data());
     } catch (...) {
         // Some layers have advanced and others not.
         key_.reset();
+        logits_.clear();
         for (int seq = 0; seq < step.n_seqs; ++seq) lengths[seq] = 0;
         stale_ = true;
         throw;
@@ -107,50 +109,12 @@ void Context::build(const qn_step& step, const Batch& batch) {
                                                   options_.n_threads);
                                  });
         const Sequences sequences{memory_, builder.ctx(), step.first_slot, step.n_seqs};
-        logits_ = transformer(ops, x, model_.weights(), sequences, step.logits);
-        candidates_ = nullptr;
-        if (!logits_) return;
-        keep(logits_);
-        if (step.n_candidates > 0)
-            candidates_ = ops.candidates(logits_, std::min(step.n_candidates, n_vocab()));
-        if (candidates_) keep(candidates_);
+        Tensor logits = transformer(ops, x, model_.weights(), sequences, step.logits);
+        results_ = logits_.add_nodes(ops, logits, step.n_candidates);
     });
 }
 
 // ---- Results ----
-
-void Context::check_row(int row) const {
-    require(key_ && logits_, "The last step kept no logits.");
-    require(row >= 0 && row < logits_->ne[1], "The last step has no row ", row, '.');
-}
-
-void Context::read_logits(float* logits, size_t count) const {
-    check_row(0);
-    read_rows(logits_, logits, count);
-}
-
-const float* Context::logits_row(int index) {
-    check_row(index);
-    if (ggml_backend_buffer_is_host(logits_->buffer)) return row(logits_, index);
-    const size_t count = size_t(ggml_nelements(logits_));
-    host_logits_.reserve(cpu_device(), staging_type(model_.device_of(model_.weights().output)),
-                         count * sizeof(float), "a step's logits");
-    auto* const rows = reinterpret_cast<float*>(host_logits_.base());
-    if (!has_host_logits_) read_rows(logits_, rows, count);
-    has_host_logits_ = true;
-    return rows + index * logits_->ne[0];
-}
-
-std::optional<std::vector<Candidate>> Context::candidates(int row, int count) {
-    check_row(row);
-    const int64_t n_found = candidates_ ? candidates_->ne[0] / 2 : 0;
-    if (count == 0 || n_found < std::min(count, n_vocab())) return std::nullopt;
-    if (found_.empty()) {
-        found_.resize(n_found * candidates_->ne[1]);
-        ggml_backend_tensor_get(candidates_, found_.data(), 0, ggml_nbytes(candidates_));
-    }
-    return std::vector(found_.begin() + row * n_found, found_.begin() + (row + 1) * n_found);
-}
 
 std::string Context::report() const {
     return qn::report(engine_, positions_,

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "runtime/engine.h"
+#include "runtime/logits.h"
 #include "state/memory.h"
 
 namespace qn {
@@ -17,11 +18,7 @@ public:
     void eval(const qn_step& step);
 
     // The last step's results.
-    void read_logits(float* logits, size_t count) const;
-    const float* logits_row(int row);  // in RAM, until the next step
-    // At least the `count` best of a row, if the device found them.
-    std::optional<std::vector<Candidate>> candidates(int row, int count);
-    int n_vocab() const { return model_.n_vocab(); }
+    Logits& logits() { return logits_; }
 
     int length(int slot) const {
         return slot >= 0 && slot < options_.n_slots ? lengths_[slot] : -1;
@@ -45,7 +42,6 @@ private:
     void check(const qn_step& step) const;
     void clear_failed_slots();
     void check_slot(int slot) const;
-    void check_row(int row) const;
     std::vector<Memory::Span> state_spans(int slot, size_t size) const;
     std::vector<Memory::Span> kv_spans(int slot, int first, int count, size_t size) const;
     void build(const qn_step& step, const Batch& batch);
@@ -61,11 +57,8 @@ private:
     std::optional<Key> key_;
     const int32_t* tokens_ = nullptr;
     std::vector<int32_t> positions_;
-    Tensor logits_ = nullptr, candidates_ = nullptr;
-    // Both are fetched for all rows, when the first is asked for.
-    Buffer host_logits_;
-    bool has_host_logits_ = false;
-    std::vector<Candidate> found_;
+    Logits::Nodes results_;
+    Logits logits_;
 };
 
 }  // namespace qn

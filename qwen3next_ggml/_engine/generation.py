@@ -2,31 +2,42 @@
 
 import abc
 import time
+from collections import deque
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from .._base import checks
 from .._native import Context
-from .._text.messages import Message, check_messages
-from .._text.prompts import Prompt, Prompter, TemplateOptions
+from .._text.grammars import ConstraintOptions, Constraints
+from .._text.messages import Message, check_messages, plain
+from .._text.prompts import Prompt, Prompter, TemplateOptions, is_chat
+from .._text.replies import Expectations, ReplyParser
+from .._text.tools import read_tools
+from .._text.turn import Turn
 from . import sampling
+from .events import Event, Logprob, Piece, TokenLogprobs
+from .guide import Guide
 from .reply import FinishReason, Reply, TextBuilder, Timings
 from .sequence import TokenSequence, check_room
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-Pieces = Generator[str, None, None]
+Pieces = Generator[Event, None, None]
 
 
-class Options(sampling.SamplingOptions, TemplateOptions, total=False):
+class Options(sampling.SamplingOptions, TemplateOptions, ConstraintOptions, total=False):
     max_tokens: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool
 
 
 class Generation:
-    """A checked request, and its reply so far. Whoever runs it evaluates each token it chooses."""
+    """A checked request, and its reply so far.
+
+    Whoever runs it has `sampler` choose each token, passes that to `accept`, and sets the counters.
+    `events` and `reply` may be read on another thread.
+    """
 
     def __init__(
         self,
@@ -46,54 +57,159 @@ class Generation:
         self.limit = min(wanted, n_ctx - len(self.prompt))
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self._sampler = sampling.open_sampler(defaults, options, self.prompt, n_ctx)
-        self.n_candidates = self._sampler.n_candidates
+        self.events: deque[Event] = deque()  # complete once `finish_reason` is set
+        self.cached_tokens = self.evaluated_tokens = 0
+        self.drafted_tokens = self.accepted_tokens = 0
+        self.prompt_seconds = self.decode_seconds = 0.0
         self._describe = prompter.tokenizer.describe
-        self._ignore_eos = options.get("ignore_eos", False)
-        self._cached = self._evaluated = 0
-        self._prompt_seconds = self.decode_seconds = 0.0
+        self._logprobs: list[TokenLogprobs] | None = None if options.get("logprobs") is None else []
 
-    def start(self, sequence: TokenSequence, marks: Collection[int]) -> str:
-        """Evaluates what `sequence` lacks of the prompt, and returns the first piece."""
-        began = time.perf_counter()
-        self._cached = sequence.become(self.prompt, marks, self.n_candidates)
-        self._evaluated = len(self.prompt) - self._cached
-        piece = ""
-        if self.limit:
-            piece = self.sample(sequence.context, 0)
-        else:
-            self.finish_reason = "length"
-        self._prompt_seconds = time.perf_counter() - began
-        return piece
+        constraints = Constraints(options, read_tools(plain(options.get("tools"))))
+        turn = Turn.of(self.prompt, self._describe)
+        self._guide = _open_guide(prompter, options, constraints, turn, is_chat(prompt))
+        expected = Expectations(
+            constraints.tools,
+            in_reasoning=turn.in_reasoning,
+            resumed=bool(turn.written),
+            single_call=constraints.single_call,
+            exact_calls=constraints.has_grammar,
+            fixed_content=constraints.fixes_content,
+        )
+        self._parser = ReplyParser(expected, self.events.append)
+        self.sampler = sampling.open_sampler(
+            defaults,
+            options,
+            self.prompt,
+            n_ctx=n_ctx,
+            n_vocab=prompter.vocabulary.size,
+            banned=_banned_tokens(prompter, options),
+        )
 
-    def sample(self, context: Context, row: int) -> str:
-        """Chooses the next token, and returns the text that it completes."""
-        token = self._sampler.sample(context, row)
+    @property
+    def is_guided(self) -> bool:
+        """Whether `prepare` must come before the next sample. Once false, it stays so."""
+        return self._guide is not None
+
+    def prepare(self) -> None:
+        """Tells the sampler which tokens may come next. It raises if a grammar gets too costly."""
+        if self._guide:
+            self.sampler.set_mask(self._guide.mask())
+            if self._guide.is_done:
+                self._guide = None
+
+    def accept(self, token: int) -> None:
+        """Takes the sampler's next choice."""
         info = self._describe(token)
         self.tokens.append(token)
-        ended = info.ends_generation and not self._ignore_eos
-        final = ended or len(self.tokens) == self.limit
-        piece = self._text.add(b"" if ended or info.control else info.data, final)
-        if ended or self._text.stopped:
-            self.finish_reason = "stop"
-        elif final:
+        if self._logprobs is not None:
+            self._logprobs.append(logprobs := self._take_logprobs())
+            self.events.append(logprobs)
+        ended = info.ends_generation
+        is_last = ended or len(self.tokens) == self.limit
+        data = b"" if ended or info.control else info.data
+        self._add_text(data, is_last)
+        if ended or self._text.stop_string is not None:
+            self._finish("stop")
+        elif self._parser.has_its_call:
+            self._add_text(b"", is_last=True)
+            self._finish("stop")
+        elif is_last:
+            self._finish("length")
+        elif self._guide:
+            self._guide.accept(token, data)
+
+    def _take_logprobs(self) -> TokenLogprobs:
+        (token, logprob), *best = self.sampler.take_logprobs()
+        top = tuple(Logprob(other, self._describe(other).data, value) for other, value in best)
+        return TokenLogprobs(token, self._describe(token).data, logprob, top)
+
+    def _add_text(self, data: bytes, is_last: bool) -> None:
+        if piece := self._text.add(data, is_last):
+            self.events.append(Piece(piece))
+            self._parser.feed(piece)
+
+    def _finish(self, reason: FinishReason) -> None:
+        self._parser.finish(cut_off=reason == "length")
+        # They may hold megabytes, and a batch keeps thousands of us.
+        self.sampler.close()
+        self._guide = None
+        self.finish_reason = reason
+
+    def start(self, sequence: TokenSequence, marks: Collection[int]) -> None:
+        """Evaluates what `sequence` lacks of the prompt, and chooses the first token."""
+        began = time.perf_counter()
+        self.n_candidates = self.sampler.n_candidates
+        self.cached_tokens = sequence.become(self.prompt, marks, self.n_candidates)
+        self.evaluated_tokens = len(self.prompt) - self.cached_tokens
+        if self.limit:
+            self.sample(sequence.context, 0)
+        else:
             self.finish_reason = "length"
-        if self.finish_reason:
-            self._sampler.close()  # it may hold megabytes, and a batch keeps thousands of us
-        return piece
+        self.prompt_seconds = time.perf_counter() - began
+
+    def sample(self, context: Context, row: int) -> None:
+        self.prepare()
+        self.accept(self.sampler.sample(context, row))
 
     def reply(self) -> Reply:
+        reason = self.finish_reason or "cancelled"  # first, as the rest is complete once it is set
+        parsed = self._parser.result()
         timings = Timings(
             prompt_tokens=len(self.prompt),
-            cached_tokens=self._cached,
-            evaluated_tokens=self._evaluated,
+            cached_tokens=self.cached_tokens,
+            evaluated_tokens=self.evaluated_tokens,
             generated_tokens=len(self.tokens),
-            prompt_seconds=self._prompt_seconds,
+            prompt_seconds=self.prompt_seconds,
             decode_seconds=self.decode_seconds,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
         )
         return Reply(
-            self._text.text, self.tokens.copy(), self.finish_reason or "cancelled", timings
+            self._text.text,
+            self.tokens.copy(),
+            reason,
+            timings,
+            content=parsed.content,
+            reasoning=parsed.reasoning,
+            tool_calls=parsed.tool_calls,
+            logprobs=None if self._logprobs is None else self._logprobs.copy(),
+            stop_string=self._text.stop_string,
         )
+
+
+def _open_guide(
+    prompter: Prompter, options: Options, constraints: Constraints, turn: Turn, is_chat: bool
+) -> Guide | None:
+    template = prompter.template(options)
+    is_fresh = not turn.has_reasoning and not turn.written
+    grammar, may_reason = None, is_fresh
+    if constraints.has_grammar:
+        # Only a template with this switch leaves it to the model to open its reasoning.
+        may_reason = is_fresh and is_chat and "enable_thinking" in template
+        after_reasoning = turn.in_reasoning or may_reason
+        grammar = constraints.grammar(xml="<function=" in template, after_reasoning=after_reasoning)
+    elif constraints.reasoning_budget is None or not (turn.in_reasoning or may_reason):
+        return None
+    prompter.tokenizer.require()
+    guide = Guide(
+        prompter.vocabulary,
+        grammar,
+        constraints.tools,
+        constraints.reasoning_budget,
+        in_reasoning=turn.in_reasoning,
+        may_reason=may_reason,
+    )
+    if options.get("continue_final_message") and not guide.read(turn.written.encode()):
+        raise ValueError("the final message, which is to be continued, breaks the constraint")
+    return guide
+
+
+def _banned_tokens(prompter: Prompter, options: Options) -> list[int]:
+    banned = prompter.vocabulary.end_tokens if options.get("ignore_eos") else []
+    if options.get("tools") and options.get("tool_choice") == "none":
+        opener = prompter.vocabulary.tags("<tool_call>")
+        return banned + opener if len(opener) == 1 else banned
+    return banned
 
 
 class Stream(Iterator[str]):
@@ -104,7 +220,11 @@ class Stream(Iterator[str]):
         self._pieces = pieces
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        return next(event.text for event in self._pieces if isinstance(event, Piece))
+
+    def events(self) -> Iterator[Event]:
+        """In place of the pieces alone: also reasoning, content, calls and log-probabilities."""
+        return self._pieces
 
     @property
     def reply(self) -> Reply:

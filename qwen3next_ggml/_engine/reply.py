@@ -1,9 +1,12 @@
 """What generation returns, and how its text is put together."""
 
 import codecs
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .events import TokenLogprobs, ToolCall
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -18,6 +21,8 @@ class Timings:
     generated_tokens: int
     prompt_seconds: float
     decode_seconds: float
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     @property
     def prompt_tokens_per_second(self) -> float:
@@ -36,6 +41,27 @@ class Reply:
     tokens: list[int]
     finish_reason: FinishReason
     timings: Timings
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] | None = None
+    stop_string: str | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """In OpenAI's shape, ready to append to the messages."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["content"] = self.content or None
+            message["tool_calls"] = list(map(_call_message, self.tool_calls))
+        return message
+
+
+def _call_message(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 class TextBuilder:
@@ -47,9 +73,8 @@ class TextBuilder:
             raise TypeError(f"stop must be a string or a list of strings, not {stop!r}")
         if "" in stops:
             raise ValueError("a stop string is empty")
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that has ended the text
         self._stops = tuple(stops)
-        self._beginnings = {word[:n] for word in stops for n in range(1, len(word))}
         self._initials = {word[0] for word in stops}
         self._undecoded = b""
         self._held = ""
@@ -73,9 +98,15 @@ class TextBuilder:
 
     def _certain(self, text: str, final: bool) -> int:
         """How much of `text` comes before a stop string, or what may become one."""
-        if found := [(text.find(word), len(word)) for word in self._stops if word in text]:
-            self.stopped = True
+        if found := [(text.find(word), word) for word in self._stops if word in text]:
             # The one that is complete first, so that the cut does not depend on the tokens.
-            return min(found, key=lambda match: (sum(match), match[0]))[0]
-        starts = (i for i in range(len(text)) if not final and text[i:] in self._beginnings)
-        return next(starts, len(text))
+            start, self.stop_string = min(found, key=lambda hit: (hit[0] + len(hit[1]), hit[0]))
+            return start
+        if not final:
+            for start, character in enumerate(text):
+                if character in self._initials and self._begins_a_stop(text[start:]):
+                    return start
+        return len(text)
+
+    def _begins_a_stop(self, text: str) -> bool:
+        return any(word.startswith(text) for word in self._stops)

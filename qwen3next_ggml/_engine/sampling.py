@@ -1,8 +1,9 @@
 """How the next token is chosen: the caller's settings, else the file's, else llama.cpp's."""
 
 import logging
+import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple, TypedDict
 
@@ -10,6 +11,11 @@ from .. import _native
 from .._base.checks import integer, number
 
 _log = logging.getLogger("qwen3next_ggml")
+
+MAX_LOGPROBS = 256
+_MAX_BIAS = 1e6
+# Finite, so that a token is left where a constraint allows only banned ones.
+_BAN = -1e30
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -24,6 +30,8 @@ class SamplingOptions(TypedDict, total=False):
     frequency_penalty: float | None
     presence_penalty: float | None
     seed: int | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
 
 
 class _Setting(NamedTuple):
@@ -59,7 +67,13 @@ def defaults(metadata: Callable[[str], str | None]) -> dict[str, float]:
 
 
 def open_sampler(
-    base: dict[str, float], options: SamplingOptions, prompt: list[int], n_ctx: int
+    base: dict[str, float],
+    options: SamplingOptions,
+    prompt: list[int],
+    *,
+    n_ctx: int,
+    n_vocab: int,
+    banned: Iterable[int],
 ) -> _native.Sampler:
     """A sampler whose penalties have seen `prompt`."""
     settings = base | {
@@ -72,6 +86,22 @@ def open_sampler(
     settings["top_k"] = max(settings["top_k"], 0)
     last_n = int(settings.pop("repeat_last_n"))
     last_n = n_ctx if last_n < 0 else min(last_n, n_ctx)
-    sampler = _native.Sampler(penalty_last_n=last_n, **settings)
+    biases = _biases(options.get("logit_bias"), n_vocab) | dict.fromkeys(banned, _BAN)
+    logprobs = options.get("logprobs")
+    n_logprobs = -1 if logprobs is None else integer("logprobs", logprobs, 0, MAX_LOGPROBS)
+    sampler = _native.Sampler(biases, n_logprobs, penalty_last_n=last_n, **settings)
     sampler.accept(prompt[max(len(prompt) - last_n, 0) :])
     return sampler
+
+
+def _biases(given: Mapping[int, float] | None, n_vocab: int) -> dict[int, float]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"logit_bias must map token ids to numbers, not be {type(given).__name__}")
+    biases = {}
+    for key, bias in (given or {}).items():
+        # In JSON, and so in OpenAI's interface, keys are strings.
+        token = int(key) if isinstance(key, str) and key.isdecimal() else key
+        token = integer("a token of logit_bias", token, 0, n_vocab - 1)
+        is_ban = bias is False or bias == -math.inf
+        biases[token] = _BAN if is_ban else number("logit_bias", bias, -_MAX_BIAS, _MAX_BIAS)
+    return biases

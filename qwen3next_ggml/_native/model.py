@@ -148,10 +148,13 @@ class Model(Handle):
 
     def added_tokens(self) -> list[int]:
         """The control and user-defined tokens."""
+        return self._tokens_where(lambda info: info.control or info.user_defined)
+
+    def end_tokens(self) -> list[int]:
+        return self._tokens_where(lambda info: info.ends_generation)
+
+    def _tokens_where(self, holds: Callable[[Any], bool]) -> list[int]:
         pointer, describe = self._pointer, self._lib.qn_token_describe
         info: Any = ffi.new("qn_token_info*")
-        return [
-            token
-            for token in range(self.info.n_vocab)
-            if not describe(pointer, token, info) and (info.control or info.user_defined)
-        ]
+        tokens = range(self.info.n_vocab)
+        return [token for token in tokens if not describe(pointer, token, info) and holds(info)]

@@ -13,6 +13,7 @@ from . import conversation, limits
 from .control_tokens import ControlTokens
 from .messages import Message, is_message, normalise, plain
 from .tokenizer import Tokenizer, token_ids
+from .vocabulary import Vocabulary
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]] | Sequence[Message]
 
@@ -32,11 +33,12 @@ class Prompter:
     def __init__(self, model: _native.Model) -> None:
         self.model = model
         self.tokenizer = Tokenizer(model)
+        self.vocabulary = Vocabulary(model)
 
     def tokens(self, prompt: Prompt, options: TemplateOptions) -> list[int]:
         self.tokenizer.require_open()
         info = self.model.info
-        if _is_chat(prompt):
+        if is_chat(prompt):
             self.tokenizer.require()
             text = self._render(prompt, options, self._control_tokens.guard)
             tokens = self._control_tokens.tokenize(text)
@@ -55,6 +57,10 @@ class Prompter:
     def render(self, messages: Sequence[Message], options: TemplateOptions) -> str:
         return self._render(messages, options, guard=lambda value: value)
 
+    def template(self, options: TemplateOptions) -> str:
+        """Its source, which is empty if there is none."""
+        return options.get("chat_template") or self.model.metadata("tokenizer.chat_template") or ""
+
     def message_starts(self, tokens: list[int]) -> list[int]:
         """Where each message but the first begins: at the control token after the end of a turn."""
         describe = self.tokenizer.describe
@@ -70,8 +76,7 @@ class Prompter:
         messages, system = normalise(given), options.get("system")
         if system is not None and messages[0]["role"] == "system":
             raise ValueError("system is given, but the messages already start with one")
-        template = options.get("chat_template") or self.model.metadata("tokenizer.chat_template")
-        if not template:
+        if not (template := self.template(options)):
             raise ModelFileError(
                 "This model's file has no chat template. "
                 "Give one with chat_template (--chat-template-file)."
@@ -97,7 +102,7 @@ class Prompter:
         return {name: spell([token]) for name, token in tokens.items() if token >= 0}
 
 
-def _is_chat(prompt: object) -> bool:
+def is_chat(prompt: object) -> bool:
     if isinstance(prompt, Mapping) or not isinstance(prompt, Iterable):
         raise TypeError(
             "a prompt must be a string, a list of token ids or a list of messages, "

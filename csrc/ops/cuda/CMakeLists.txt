@@ -1,4 +1,5 @@
 target_sources(qn_core PRIVATE launch.cpp probe.cu tier.cpp)
+target_sources(qn_core PRIVATE sampling/candidates.cu sampling/tail.cu tier_sampling.cpp)
 
 target_sources(qn_core PRIVATE
     attention/attention.cpp
@@ -17,7 +18,6 @@ target_sources(qn_core PRIVATE
     tier_delta.cpp)
 qn_hopper_sources(qn_core attention/prefill_hopper.cu delta/step_hopper.cu)
 target_sources(qn_core PRIVATE
-    products/candidates.cu
     products/convert.cu
     products/matrix/plan.cpp
     products/matrix/kernel.cu

@@ -65,6 +65,16 @@ __device__ __forceinline__ float warp_max(float x) {
     return x;
 }
 
+// Integers in the order of their floats, NaNs included. None is zero, which can stand for "none".
+__device__ __forceinline__ uint32_t sort_key(float x) {
+    const uint32_t bits = __float_as_uint(x);
+    return max(bits ^ (uint32_t(int(bits) >> 31) | 0x80000000), 1u);
+}
+
+__device__ __forceinline__ float from_sort_key(uint32_t key) {
+    return __uint_as_float(key ^ (uint32_t(int(~key) >> 31) | 0x80000000));
+}
+
 // Of small numbers, sooner than integers can.
 __device__ __forceinline__ int quotient(int n, int divisor) {
     return int((float(n) + 0.5f) * fast_reciprocal(float(divisor)));

@@ -153,17 +153,4 @@ Tensor CudaTier::swiglu(Builder& b, const Swiglu& op) {
                     run);
 }
 
-Tensor CudaTier::candidates(Builder& b, const Candidates& op) {
-    if (op.count > Selection::kMaxCount) return nullptr;
-    const auto describe = [=](Candidate* y) {
-        return Selection{token_rows(op.logits), n_tokens(op.logits), int(op.logits->ne[0]),
-                         op.count, y};
-    };
-    const auto run = [=](const Call& c) {
-        launch_selection(describe(row<Candidate>(c.out)), c.workspace, c.stream);
-    };
-    return b.kernel(GGML_TYPE_I32, {2 * op.count, op.logits->ne[1]}, {op.logits}, run,
-                    selection_workspace(describe(nullptr)));
-}
-
 }  // namespace qn::cuda

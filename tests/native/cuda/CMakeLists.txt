@@ -55,6 +55,9 @@ function(qn_cuda_test name)
 endfunction()
 
 qn_cuda_test(ptx TESTS ptx_test.cu)
+qn_cuda_test(sampling TESTS sampling_test.cpp
+    KERNELS sampling/candidates.cu sampling/tail.cu ../../sampling/adjustments.cpp
+        ../../sampling/draw.cpp ../../sampling/row.cpp ../../sampling/summary.cpp)
 qn_cuda_test(delta TESTS delta_test.cpp
     KERNELS delta/step.cu delta/chunks.cpp delta/prepare.cu delta/scan.cu delta/finish.cu
     HOPPER_KERNELS delta/step_hopper.cu)
@@ -65,7 +68,7 @@ qn_cuda_test(attention TESTS attention_test.cpp
 qn_cuda_test(products
     TESTS products_bench.cpp products_test.cpp program_test.cpp random_matrix.cpp
     KERNELS counters.cpp delta/step.cu program/partition.cpp program/program.cpp
-        products/candidates.cu products/matrix/plan.cpp products/matrix/kernel.cu
+        products/matrix/plan.cpp products/matrix/kernel.cu
         products/convert.cu products/matrix/parts.cu products/matrix/dispatch.cu
         products/matrix/experts.cpp products/vector/experts_down.cu
         products/vector/experts_up.cu products/vector/project.cu products/weights.cu

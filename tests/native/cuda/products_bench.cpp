@@ -136,14 +136,6 @@ const Benchmark output("products of the output", [] {
         const Step step = layers.projection("logits", n_tokens, {&weights});
         measure(join(n_tokens, " tokens: logits"), 2, step.bytes, step.flops, step.run);
     }
-    const Buffer<float> logits(random_floats(kVocab, 3));
-    const Buffer<Candidate> y(Selection::kMaxCount), workspace(kVocab);
-    for (int count : {1, 40}) {
-        measure(join(count, " candidates"), 16, 4 * kVocab, 0, [&](void* stream, int) {
-            launch_selection({{logits.data(), kVocab}, 1, kVocab, count, y.data()},
-                             workspace.data(), stream);
-        });
-    }
 });
 
 }  // namespace

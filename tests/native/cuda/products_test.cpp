@@ -295,34 +295,5 @@ const Check swiglu("swiglu", [] {
     }
 });
 
-void check_candidates(int n_vocab, int count, float mean) {
-    constexpr int kRows = 2;
-    const Tokens logits(n_vocab, kRows, 3, mean);
-    const Buffer<Candidate> y(kRows * count);
-    const Selection s{logits.rows(), kRows, n_vocab, count, y.data()};
-    const Buffer<uint8_t> workspace(selection_workspace(s));
-    launch_selection(s, workspace.data(), nullptr);
-    const std::vector<Candidate> got = y.read();
-    bool same = true;
-    for (int row = 0; row < kRows; ++row) {
-        const Vector scores = logits[row];
-        std::vector<int> want = best(scores, count);
-        std::sort(want.begin(), want.end());
-        for (int i = 0; i < count; ++i) {
-            const Candidate& c = got[row * count + i];
-            same &= c.token == want[i] && c.logit == scores[want[i]];
-        }
-    }
-    expect(join(count, " of ", n_vocab, " logits around ", mean), same);
-}
-
-const Check candidates("candidates", [] {
-    // Around 3e7, floats are so sparse that most of them tie.
-    for (float mean : {0.f, -3e7f}) {
-        for (int count : {1, 40, 1024}) check_candidates(20500, count, mean);
-        check_candidates(7, 7, mean);
-    }
-});
-
 }  // namespace
 }  // namespace qn::cuda

@@ -6,16 +6,6 @@
 
 namespace qn::cuda {
 
-// Integers in the order of their floats, NaNs included. None is zero, which can stand for "none".
-__device__ __forceinline__ uint32_t sort_key(float x) {
-    const uint32_t bits = __float_as_uint(x);
-    return max(bits ^ (uint32_t(int(bits) >> 31) | 0x80000000), 1u);
-}
-
-__device__ __forceinline__ float from_sort_key(uint32_t key) {
-    return __uint_as_float(key ^ (uint32_t(int(~key) >> 31) | 0x80000000));
-}
-
 // Past L1, as a grid may read it before its wait, where L1 could still hold an earlier layer's.
 __device__ __forceinline__ Choice read_choice(const Choice* choice) {
     return {__ldcg(&choice->expert), __ldcg(&choice->value)};

@@ -7,7 +7,6 @@
 
 #include <cstddef>
 
-#include "ops/candidates.h"
 #include "ops/cuda/products/weights.h"
 
 namespace qn::cuda {
@@ -127,17 +126,5 @@ void launch_experts_down(const Mixture& m, void* workspace, void* stream);
 // The op Swiglu.
 void launch_swiglu(TokenRows gate, TokenRows up, TokenRows scale, TokenRows y, int width,
                    int n_tokens, void* stream);
-
-// The op Candidates.
-struct Selection {
-    static constexpr int kMaxCount = 1024;
-
-    TokenRows logits;
-    int n_rows, n_vocab, count;
-    Candidate* y;
-};
-
-size_t selection_workspace(const Selection& s);
-void launch_selection(const Selection& s, void* workspace, void* stream);
 
 }  // namespace qn::cuda

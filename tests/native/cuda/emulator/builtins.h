@@ -132,6 +132,13 @@ T atomicAdd(T* p, T x) {
     return (*p += x) - x;
 }
 
+template <class T, class = std::enable_if_t<std::is_integral_v<T>>>
+T atomicMax(T* p, T x) {
+    const T old = *p;
+    *p = old < x ? x : old;
+    return old;
+}
+
 inline unsigned atomicInc(unsigned* p, unsigned last) {
     const unsigned old = *p;
     *p = old >= last ? 0 : old + 1;

@@ -17,13 +17,14 @@ from .._base.cores import default_threads
 from ..bench import delta_rule, profile, training
 from ..bench.cases import Effort, expand
 from ..bench.fields import FIELDS, Row
+from ..bench.rows import description
 from ..bench.runner import Contest, run_alone, run_beside_peer
 from ..bench.synthetic import synthetic_model
 from ..bench.tables import SpeedTable
 from ..bench.writers import Writer, machine_writer
 from ..gguf.hub import download
 from .bench_options import add_arguments as configure
-from .options import warn_without_gpu
+from .options import NO_GPU
 from .progress import ProgressBar
 from .text import use_utf8
 
@@ -51,8 +52,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _time_model(args: argparse.Namespace, status: "_Status") -> None:
     settings = {name: values for name in _SETTINGS if (values := getattr(args, name))}
-    if max(args.n_gpu_layers or [0]) > 0 and not args.rpc:
-        warn_without_gpu()
     if args.rpc:
         servers = tuple(f"rpc:{server}" for server in args.rpc)
         settings["devices"] = [servers + local for local in args.devices or [("auto",)]]
@@ -66,6 +65,10 @@ def _time_model(args: argparse.Namespace, status: "_Status") -> None:
         raise ValueError("there is nothing to run: -p and -n are both 0")
     cases = expand({"model": _models(args)} | settings | {"n_threads": _threads(args)}, tests)
     effort = Effort(args.repetitions, not args.no_warmup, args.delay)
+    # Asked in a child: listing the devices here would take GPU memory from the timed process.
+    wants_gpu = max(args.n_gpu_layers or [0]) > 0 and not args.rpc
+    if wants_gpu and not description(cases[0].model)["gpu_info"]:
+        log.warning(NO_GPU)
 
     if args.profile:
         with _output(args, status, "profile", profile.FIELDS, profile.ProfileTable) as report:

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from .. import Model
 
 ALL_LAYERS = 9999
+NO_GPU = (
+    "warning: -ngl asks for a GPU, but this build finds none, so the CPU runs the model. "
+    "The README says how to install with GPU support."
+)
 
 _log = logging.getLogger("qwen3next_ggml")
 
@@ -159,21 +163,13 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
 
 def device_options(args: argparse.Namespace) -> dict[str, Any]:
     """Keyword arguments for `Model`."""
-    if args.n_gpu_layers > 0 and not args.rpc:
-        warn_without_gpu()
+    from .. import devices
+
+    if args.n_gpu_layers > 0 and not args.rpc and all(d.name == "cpu" for d in devices()):
+        _log.warning(NO_GPU)
     names = ("device", "kernels", "n_gpu_layers", "rpc", "tensor_split")
     options = {name: getattr(args, name) for name in names}
     return options | {"n_cpu_moe": _experts_in_ram(args)}
-
-
-def warn_without_gpu() -> None:
-    from .. import devices
-
-    if all(device.name == "cpu" for device in devices()):
-        _log.warning(
-            "warning: -ngl asks for a GPU, but this build finds none, so the CPU runs the model. "
-            "The README says how to install with GPU support."
-        )
 
 
 def _experts_in_ram(args: argparse.Namespace) -> int | str:

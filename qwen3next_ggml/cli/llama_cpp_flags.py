@@ -98,16 +98,14 @@ _RULES = {
     "--offline": Foreign("set HF_HUB_OFFLINE=1 in the environment"),
     "--check-tensors": Foreign("run `qwen3next-ggml gguf check --deep FILE`"),
     "--list-devices": Foreign("run `qwen3next-ggml devices`"),
-    "--ssl-key-file --ssl-cert-file": Foreign("put a reverse proxy in front of the server"),
     # Those of one command, given to another.
     "-cnv --conversation -i --interactive -if --interactive-first -st --single-turn -sys "
     "--system-prompt -sysf --system-prompt-file": Foreign("use `qwen3next-ggml chat`"),
     "-rea --reasoning --reasoning-effort --reasoning-budget --chat-template --chat-template-file "
     "--chat-template-kwargs": Foreign("this command applies no template; use chat or serve"),
     "-no-cnv --no-conversation": Foreign("use `qwen3next-ggml generate`"),
-    "--host --port --api-key --api-key-file -a --alias --metrics": Foreign(
-        "use `qwen3next-ggml serve`"
-    ),
+    "--host --port --api-key --api-key-file -a --alias --metrics --ssl-key-file "
+    "--ssl-cert-file": Foreign("use `qwen3next-ggml serve`"),
 }
 
 FLAGS = {flag: rule for flags, rule in _RULES.items() for flag in flags.split()}

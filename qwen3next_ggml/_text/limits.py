@@ -66,6 +66,8 @@ class _Worker:
                 raise
             finally:
                 watchdog.done.set()
+                if watchdog.excess:  # the answer may have come just before the kill
+                    self.close()
 
     def close(self) -> None:
         child, self._child = self._child, None

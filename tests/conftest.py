@@ -91,6 +91,19 @@ def tiny_reference():
 
 
 @pytest.fixture(scope="session")
+def agent_path():
+    """A trained 8-layer dense Qwen3.5 in BF16, with a prediction block and Qwen3.5's template."""
+    return _reference_file("agent-bf16.gguf")
+
+
+@pytest.fixture(scope="session")
+def agent_reference():
+    """Its answers in float32: tokens, logprobs, draft_logprobs and draft_best."""
+    with np.load(_reference_file("agent-reference.npz")) as arrays:
+        return dict(arrays)
+
+
+@pytest.fixture(scope="session")
 def light_path(tmp_path_factory):
     """A model for testing what surrounds the maths: quick, and with no expert choice to flip."""
     sizes = {"experts": 2, "experts_used": 2, "expert_width": 32, "shared_width": 32}

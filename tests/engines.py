@@ -3,6 +3,7 @@
 import numpy as np
 
 import qwen3next_ggml as qn
+from qwen3next_ggml import _native
 from qwen3next_ggml.selftest.agreement import Peer
 
 THREADS = 2
@@ -23,6 +24,11 @@ def open_model(path, device="cpu", kernels="auto", **options):
         "checkpoint_bytes": 0,
     } | options
     return qn.Model(path, device, kernels, **options)
+
+
+def open_native(path, device="cpu", **options):
+    context = _native.ContextOptions(8, 8, 1)
+    return _native.Model(path, devices=device, kernels="auto", context=context, **options)
 
 
 def logits_of(model, tokens, size=None, **options):

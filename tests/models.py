@@ -2,6 +2,7 @@
 
     make_model(path, architecture="qwen35moe", experts=7, types={"*": "Q4_K", "attn_v": "Q6_K"})
     Draft.random().with_ssm_in().with_merged_experts().write(path, shards=2)
+    make_model(path, prediction_block=True)
 
 The same shapes, types and seed give the same weights in every dialect.
 """
@@ -106,19 +107,24 @@ class Draft:
         return self.set(".attention.recurrent_layers", kinds).set(".full_attention_interval", None)
 
     def with_prediction_block(self):
-        last = self.shapes.layers
-        extra = random_tensors(replace(self.shapes, layers=1, recurrent_layers=(False,)), seed=99)
-        block = {name[6:]: tensor for name, tensor in extra.items() if split_name(name)[0] == 0}
-        norm = block["attn_norm.weight"]
-        joined = np.tile(norm.rows, (self.shapes.width, 2))
-        block |= {"nextn.enorm.weight": norm, "nextn.hnorm.weight": norm}
-        block["nextn.eh_proj.weight"] = Stored(norm.type, joined)
-        self.tensors |= {f"blk.{last}.{name}": tensor for name, tensor in block.items()}
-        return self.set(".block_count", last + 1).set(".nextn_predict_layers", 1)
+        """For a model in some dialect. A new one takes `prediction_block=True`."""
+        block = replace(self.shapes, prediction_block=True)
+        extra = random_tensors(block, seed=99)
+        self.tensors |= {name: extra[name] for name in block.prediction_tensors()}
+        return self.set(".block_count", block.layers + 1).set(".nextn_predict_layers", 1)
+
+    def split_off_prediction_block(self):
+        """Leaves a model without its block, and returns the contents of an mtp-*.gguf."""
+        block = {name: self.tensors.pop(name) for name in self.shapes.prediction_tensors()}
+        repeated = {name: t for name, t in self.tensors.items() if split_name(name)[0] is None}
+        separate = Draft(self.shapes, dict(self.metadata), repeated | block)
+        self.shapes = replace(self.shapes, prediction_block=False)
+        self.set(".nextn_predict_layers", None).metadata.update(self.shapes.metadata())
+        return separate
 
     def _merge(self, merged, roles, order=slice(None)):
         count = len(self.tensors)
-        for layer in range(self.shapes.layers):
+        for layer in range(self.shapes.layers + self.shapes.prediction_block):
             names = [f"blk.{layer}.{role}.weight" for role in roles]
             if all(name in self.tensors for name in names):
                 parts = [self.tensors.pop(name) for name in names]

@@ -15,6 +15,7 @@ struct LoadedModel {
     LoadedModel(const char* path, const qn_model_options& options);
 
     GgufFile file;
+    std::unique_ptr<GgufFile> draft_file;
     Model model;
     std::optional<Tokenizer> tokenizer;
     std::string device_names;

@@ -18,7 +18,11 @@ const Tokenizer& tokenizer_of(const qn_model* model) {
 }  // namespace
 
 LoadedModel::LoadedModel(const char* path, const qn_model_options& options)
-    : file(path), model(file, options) {
+    : file(path),
+      draft_file(options.load_draft && options.draft_path
+                     ? std::make_unique<GgufFile>(options.draft_path)
+                     : nullptr),
+      model(file, draft_file.get(), options) {
     const Metadata& header = file.metadata();
     if (Tokenizer::is_in(header)) tokenizer.emplace(header, model.n_vocab());
     for (const std::string& key : header.keys()) {
@@ -54,6 +58,7 @@ void qn_model_describe(const qn_model* handle, qn_model_info* info) {
     info->n_gpu_layers =
         int32_t(layers.size() - std::count(layers.begin(), layers.end(), &cpu_device()));
     info->n_cpu_moe = info->n_gpu_layers > 0 ? model.placement().n_cpu_moe : 0;
+    info->has_prediction_block = model.weights().prediction.has_value();
     info->has_tokenizer = loaded.tokenizer.has_value();
     info->bos_token = loaded.tokenizer ? loaded.tokenizer->bos() : -1;
     info->eos_token = loaded.tokenizer ? loaded.tokenizer->eos() : -1;

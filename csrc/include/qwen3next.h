@@ -98,6 +98,10 @@ typedef struct {
     int32_t n_gpu_layers;       /* the last this many layers leave the CPU; negative: all */
     int32_t n_cpu_moe;          /* the first this many layers' experts stay in RAM; negative: fit */
     qn_context_options context; /* what fitting and splitting leave room for */
+    /* Whether to load a prediction block: that of the file at `draft_path`, which must be usable,
+     * or if that is NULL the model's own, which is left out with a warning if it is not. */
+    bool load_draft;
+    const char* draft_path;
     /* Called on the loading thread while weights are copied; false cancels. May be NULL. */
     bool (*progress)(uint64_t done_bytes, uint64_t total_bytes, void* user);
     void* user;
@@ -113,6 +117,7 @@ typedef struct {
     int32_t n_ctx_train;
     int32_t n_gpu_layers; /* resolved */
     int32_t n_cpu_moe;    /* resolved */
+    bool has_prediction_block; /* one was loaded */
     bool has_tokenizer;
     int32_t bos_token; /* -1 if none */
     int32_t eos_token; /* -1 if none */

@@ -7,6 +7,7 @@
 
 #include "base/buffer.h"
 #include "base/log.h"
+#include "model/draft_file.h"
 
 namespace qn {
 namespace {
@@ -39,45 +40,110 @@ void append_from_groups(RowList& list, const FileTensor* tensor, int n_groups, i
     for (int i = 0; i < n_groups; ++i) list.push_back({tensor, i * group_rows + first, count});
 }
 
+std::string block_prefix(const Config& config) { return join("blk.", config.n_layer(), '.'); }
+
+bool has_tensor_under(const GgufFile& file, const std::string& prefix) {
+    const auto next = file.tensors().lower_bound(prefix);
+    return next != file.tensors().end() && next->first.rfind(prefix, 0) == 0;
+}
+
 class Reader {
 public:
-    Reader(const GgufFile& file, const Config& config) : file_(file), config_(config) {
-        out_.ctx = make_context(kMaxWeightsPerLayer * (config.n_layer() + 1));
-    }
+    Reader(Blueprint& out, const GgufFile& file, const Config& config)
+        : out_(out), file_(file), config_(config) {}
 
-    Blueprint read() && {
+    void read_trunk() {
+        if (has_prediction_tensors(file_, config_) && !has_tensor_under(file_, "blk.0.")) {
+            throw file_.metadata().error(
+                "holds only a prediction block. Open the model that it belongs to, with this file "
+                "as draft_model (-md).");
+        }
         Weights& weights = out_.weights;
         const int n_vocab = rows_of("token_embd.weight", kMaxVocab);
         const FileTensor* embedding = find("token_embd.weight", {config_.n_embd, n_vocab});
         weights.embedding = add({whole(embedding)});
         for (layer_ = 0; layer_ < config_.n_layer(); ++layer_) {
             prefix_ = join("blk.", layer_, '.');
-            Layer& layer = weights.layers.emplace_back();
-            if (config_.is_delta[layer_]) {
-                layer.mixer = delta();
-            } else {
-                layer.mixer = attention();
-            }
-            if (config_.n_expert > 0) {
-                layer.feed_forward = experts();
-            } else {
-                layer.feed_forward = dense();
-            }
+            weights.layers.push_back(layer(config_.is_delta[layer_]));
         }
         prefix_.clear();
         weights.output_norm = norm("output_norm.weight", config_.n_embd);
         weights.output = has("output.weight") ? matrix("output.weight", config_.n_embd, n_vocab)
                                               : add({whole(embedding)});
-        if (!widened_.empty()) {
-            log(QN_LOG_WARNING,
-                join("Widened ", widened_.size(), " small 16-bit tensor(s), such as ", widened_[0],
-                     ", to F32. `qwen3next-ggml gguf repair` fixes the file for other programs "
-                     "too."));
+        report_widened();
+    }
+
+    // Of several blocks only the first is read: it can draft any number of tokens.
+    void read_prediction_block() {
+        if (has_tensor_under(file_, "mtp.") && !has_tensor_under(file_, block_prefix(config_))) {
+            throw file_.metadata().error(
+                "has its prediction block in Ollama's mtp.* tensors, which are not supported.");
         }
-        return std::move(out_);
+        const Weights& trunk = out_.weights;
+        const std::string own = block_prefix(config_) + "nextn.";
+        const int n_embd = config_.n_embd;
+        PredictionBlock block{};
+        predicts_ = true;
+        block.embedding = table({own + "embed_tokens", "token_embd"}, trunk.embedding);
+        layer_ = config_.n_layer();
+        block.embedding_norm = norm(own + "enorm.weight", n_embd);
+        block.hidden_norm = norm(own + "hnorm.weight", n_embd);
+        block.eh_proj = matrix(own + "eh_proj.weight", 2 * n_embd, n_embd);
+        prefix_ = block_prefix(config_);
+        block.layer = layer(/*is_delta=*/false);
+        prefix_.clear();
+        const FileTensor* head_norm = first_of({own + "shared_head_norm", "output_norm"}, {n_embd});
+        block.head_norm = !head_norm || head_norm == &source_of(trunk.output_norm.weight)
+                              ? trunk.output_norm
+                              : norm(head_norm->name, n_embd);
+        block.head = table({own + "shared_head_head", "output", "token_embd"}, trunk.output);
+        out_.weights.prediction = block;
+        report_widened();
     }
 
 private:
+    Layer layer(bool is_delta) {
+        Layer w;
+        if (is_delta) {
+            w.mixer = delta();
+        } else {
+            w.mixer = attention();
+        }
+        if (config_.n_expert > 0) {
+            w.feed_forward = experts();
+        } else {
+            w.feed_forward = dense();
+        }
+        return w;
+    }
+
+    // The block's embeddings or head. A separate file repeats the trunk's, often in another type,
+    // and a second head would take as much memory as the rest of the block.
+    Tensor table(const std::vector<std::string>& stems, Tensor trunks) {
+        const FileTensor* own = first_of(stems, {trunks->ne[0], trunks->ne[1]});
+        const FileTensor& shared = source_of(trunks);
+        return !own || own == &shared || repeats(*own, shared) ? trunks : add({whole(own)});
+    }
+
+    const FileTensor* first_of(const std::vector<std::string>& stems, Shape shape) const {
+        for (const std::string& stem : stems) {
+            if (has(stem + ".weight")) return find(stem + ".weight", shape);
+        }
+        return nullptr;
+    }
+
+    const FileTensor& source_of(Tensor weight) const {
+        const auto makes_it = [&](const Recipe& recipe) { return recipe.tensor == weight; };
+        return *std::find_if(out_.recipes.begin(), out_.recipes.end(), makes_it)->rows[0].from;
+    }
+
+    void report_widened() const {
+        if (widened_.empty()) return;
+        log(QN_LOG_WARNING,
+            join("Widened ", widened_.size(), " small 16-bit tensor(s), such as ", widened_[0],
+                 ", to F32. `qwen3next-ggml gguf repair` fixes the file for other programs too."));
+    }
+
     DeltaWeights delta() {
         const DeltaHeads& heads = config_.delta;
         DeltaWeights w{};
@@ -216,7 +282,7 @@ private:
         }
         Tensor tensor = ggml_new_tensor_3d(out_.ctx.get(), as_floats ? GGML_TYPE_F32 : first.type,
                                            first.ne[0], n_rows, first.ne[2]);
-        out_.recipes.push_back({ggml_set_name(tensor, first.name.c_str()), rows, layer_, false});
+        out_.recipes.push_back({ggml_set_name(tensor, first.name.c_str()), rows, layer_, false, predicts_});
         return tensor;
     }
 
@@ -263,9 +329,10 @@ private:
         return &tensor;
     }
 
+    Blueprint& out_;
     const GgufFile& file_;
     const Config& config_;
-    Blueprint out_;
+    bool predicts_ = false;
     int layer_ = Recipe::kEmbeddingLayer;
     std::string prefix_;
     std::vector<std::string> widened_;
@@ -273,8 +340,29 @@ private:
 
 }  // namespace
 
+void Blueprint::drop_prediction_block() {
+    while (recipes.back().predicts) recipes.pop_back();
+    weights.prediction.reset();
+}
+
 Blueprint read_blueprint(const GgufFile& file, const Config& config) {
-    return Reader(file, config).read();
+    // The embedding, the output and the prediction block need no more room than two layers.
+    Blueprint blueprint{make_context(kMaxWeightsPerLayer * (config.n_layer() + 2)), {}, {}};
+    Reader(blueprint, file, config).read_trunk();
+    return blueprint;
+}
+
+void add_prediction_block(Blueprint& blueprint, const GgufFile& file, const Config& config) {
+    try {
+        Reader(blueprint, file, config).read_prediction_block();
+    } catch (const Error&) {
+        blueprint.drop_prediction_block();
+        throw;
+    }
+}
+
+bool has_prediction_tensors(const GgufFile& file, const Config& config) {
+    return has_tensor_under(file, block_prefix(config)) || has_tensor_under(file, "mtp.");
 }
 
 }  // namespace qn

@@ -17,6 +17,7 @@ public:
     Metadata(const gguf_context* header, std::string path)
         : header_(header), path_(std::move(path)) {}
 
+    const std::string& path() const { return path_; }
     bool has(const std::string& key) const { return gguf_find_key(header_, key.c_str()) >= 0; }
     std::vector<std::string> keys() const;
 

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "base/parallel.h"
+#include "model/draft_file.h"
 
 namespace qn {
 namespace {
@@ -18,14 +20,64 @@ public:
     uint64_t value = 0xcbf29ce484222325;
 };
 
+// Drafts only save time, so a block that nobody asked for by name never stops a model.
+void go_without_prediction_block(const std::string& reason) {
+    log(QN_LOG_WARNING, "Going without the prediction block, so decoding is slower: " + reason);
+}
+
+Blueprint read_weights(const GgufFile& file, const GgufFile* draft, const Config& config,
+                       const qn_model_options& options) {
+    Blueprint blueprint = read_blueprint(file, config);
+    if (draft) {
+        require_same_model(*draft, file);
+        if (!has_prediction_tensors(*draft, config)) {
+            throw draft->metadata().error(
+                "has no prediction block. Only the model's mtp-*.gguf can draft for it.");
+        }
+        add_prediction_block(blueprint, *draft, config);
+    } else if (options.load_draft && has_prediction_tensors(file, config)) {
+        try {
+            add_prediction_block(blueprint, file, config);
+        } catch (const Error& error) {
+            go_without_prediction_block(error.what());
+        }
+    }
+    return blueprint;
+}
+
+Placement place_weights(Blueprint& blueprint, bool needs_block, const Config& config,
+                        const std::vector<Device>& stages, const qn_model_options& options) {
+    try {
+        return place(config, blueprint.recipes, stages, options);
+    } catch (const Error&) {
+        if (needs_block || !blueprint.weights.prediction) throw;
+    }
+    blueprint.drop_prediction_block();
+    Placement placement = place(config, blueprint.recipes, stages, options);
+    go_without_prediction_block("the model fits the GPU only without it.");
+    return placement;
+}
+
+void look_up(Tensor table, const int32_t* tokens, int count, float* out, int n_threads) {
+    constexpr int kTokensPerTask = 128;  // about as long as starting a thread takes
+    parallel_for(ceil_div(count, kTokensPerTask), n_threads, [&](size_t task, int) {
+        const int first = int(task) * kTokensPerTask,
+                  last = std::min(count, first + kTokensPerTask);
+        for (int i = first; i < last; ++i) {
+            dequantize(table->type, row<char>(table, tokens[i]), out + i * table->ne[0],
+                       table->ne[0]);
+        }
+    });
+}
+
 }  // namespace
 
-Model::Model(const GgufFile& file, const qn_model_options& options)
+Model::Model(const GgufFile& file, const GgufFile* draft, const qn_model_options& options)
     : config_(read_config(file, options.rope)),
-      blueprint_(read_blueprint(file, config_)),
+      blueprint_(read_weights(file, draft, config_, options)),
       kernels_(options.kernels),
       stages_(find_devices(options.devices ? options.devices : "auto")),
-      placement_(place(config_, blueprint_.recipes, stages_, options)),
+      placement_(place_weights(blueprint_, draft != nullptr, config_, stages_, options)),
       memory_(blueprint_.recipes, placement_, std::max(1, options.context.n_threads),
               [&](uint64_t done, uint64_t total) {
                   if (options.progress && !options.progress(done, total, options.user)) {
@@ -54,22 +106,17 @@ void Model::check_token(int32_t token) const {
 }
 
 void Model::embed(const int32_t* tokens, int count, float* out, int n_threads) const {
-    constexpr int kTokensPerTask = 128;  // about as long as starting a thread takes
-    const Tensor table = weights().embedding;
-    parallel_for(ceil_div(count, kTokensPerTask), n_threads, [&](size_t task, int) {
-        const int first = int(task) * kTokensPerTask,
-                  last = std::min(count, first + kTokensPerTask);
-        for (int i = first; i < last; ++i) {
-            dequantize(table->type, row<char>(table, tokens[i]), out + i * table->ne[0],
-                       table->ne[0]);
-        }
-    });
+    look_up(weights().embedding, tokens, count, out, n_threads);
+}
+
+void Model::embed_for_prediction(const int32_t* tokens, int count, float* out, int n_threads) const {
+    look_up(weights().prediction.value().embedding, tokens, count, out, n_threads);
 }
 
 uint64_t Model::weight_bytes_per_token() const {
     uint64_t bytes = 0;
     for (const Recipe& recipe : blueprint_.recipes) {
-        if (recipe.layer == Recipe::kEmbeddingLayer) continue;
+        if (recipe.layer == Recipe::kEmbeddingLayer || recipe.predicts) continue;
         bytes += recipe.tensor->ne[2] > 1 ? recipe.size() / config_.n_expert * config_.n_expert_used
                                           : recipe.size();
     }
@@ -90,6 +137,7 @@ uint64_t Model::fingerprint() const {
                   attention.rope_scaling.factor));
     std::vector<char> sample;
     for (const Recipe& recipe : blueprint_.recipes) {
+        if (recipe.predicts) continue;
         const Tensor tensor = recipe.tensor;
         hash.add(join(' ', int(tensor->type), ' ', tensor->ne[0], ' ', ggml_nrows(tensor)));
         sample.resize(tensor->nb[1]);

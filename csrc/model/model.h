@@ -11,8 +11,8 @@ namespace qn {
 
 class Model {
 public:
-    // `file` must outlive the model.
-    Model(const GgufFile& file, const qn_model_options& options);
+    // The files must outlive the model. `draft` is a separate prediction block's, or null.
+    Model(const GgufFile& file, const GgufFile* draft, const qn_model_options& options);
 
     const Config& config() const { return config_; }
     const Weights& weights() const { return blueprint_.weights; }
@@ -28,6 +28,8 @@ public:
 
     // Writes float32 [n_embd, count].
     void embed(const int32_t* tokens, int count, float* out, int n_threads) const;
+    // The same from the prediction block's embeddings.
+    void embed_for_prediction(const int32_t* tokens, int count, float* out, int n_threads) const;
 
     uint64_t weight_bytes_per_token() const;
     uint64_t state_bytes() const;

@@ -13,7 +13,7 @@ namespace {
 // Left free when fitting: the driver's own allocations, kernels' code and ggml's pools.
 constexpr double kReserveBytes = 512e6;
 
-// Bytes in each layer, and last in the output.
+// Bytes in each layer, and last in the output and the prediction block.
 struct Sizes {
     std::vector<double> dense, routed, state;
     double scratch;  // on every device
@@ -42,6 +42,7 @@ Sizes measure(const Config& config, const std::vector<Recipe>& recipes,
     for (int i = 0; i < config.n_layer(); ++i) {
         sizes.state[i] = context.n_slots * (config.is_delta[i] ? delta : kv);
     }
+    if (recipes.back().predicts) sizes.state.back() = context.n_slots * kv;
     return sizes;
 }
 
@@ -64,15 +65,18 @@ std::vector<double> shares_of(const std::vector<Device>& stages, const qn_model_
 }
 
 // What a layer puts on its own device.
-double weight_bytes(const Sizes& sizes, size_t layer, int n_cpu_moe) {
-    return sizes.dense[layer] + (int(layer) < n_cpu_moe ? 0 : sizes.routed[layer]);
+double weight_bytes(const Sizes& sizes, size_t layer, bool experts_in_ram) {
+    return sizes.dense[layer] + (experts_in_ram ? 0 : sizes.routed[layer]);
 }
 
 // Cuts the layers from `first` on by bytes, not by count: those without their experts are light.
 Placement split(const Sizes& sizes, const std::vector<Device>& stages,
                 const std::vector<double>& shares, size_t first, int n_cpu_moe) {
     Placement placement{{sizes.dense.size(), &cpu_device()}, n_cpu_moe};
-    const auto bytes = [&](size_t i) { return weight_bytes(sizes, i, n_cpu_moe) + sizes.state[i]; };
+    const auto bytes = [&](size_t i) {
+        const size_t layer = std::min(i, sizes.dense.size() - 2);
+        return weight_bytes(sizes, i, int(layer) < n_cpu_moe) + sizes.state[i];
+    };
     double total = 0;
     for (size_t i = first; i < sizes.dense.size(); ++i) total += bytes(i);
     const double bytes_per_share = total / std::accumulate(shares.begin(), shares.end(), 0.0);
@@ -102,10 +106,10 @@ Shortage find_shortage(const Placement& placement, const Sizes& sizes, bool with
         if (device->is_cpu()) continue;
         Shortage& need = needs[device->handle];
         need.device = device;
-        need.needed_bytes +=
-            weight_bytes(sizes, i, placement.n_cpu_moe) + (with_context ? sizes.state[i] : 0);
+        const bool in_ram = placement.has_experts_in_ram(i);
+        need.needed_bytes += weight_bytes(sizes, i, in_ram) + (with_context ? sizes.state[i] : 0);
         double& largest = streamed[device->handle];
-        if (int(i) < placement.n_cpu_moe) largest = std::max(largest, sizes.routed[i]);
+        if (in_ram) largest = std::max(largest, sizes.routed[i]);
     }
     for (auto& [handle, need] : needs) {
         if (with_context) need.needed_bytes += sizes.scratch + streamed[handle] + kReserveBytes;
@@ -116,9 +120,14 @@ Shortage find_shortage(const Placement& placement, const Sizes& sizes, bool with
 
 }  // namespace
 
+bool Placement::has_experts_in_ram(size_t layer) const {
+    layer = std::min(layer, layers.size() - 2);
+    return int(layer) < n_cpu_moe || layers[layer]->is_cpu();
+}
+
 const Device& Placement::device_of(const Recipe& recipe) const {
     const bool in_ram =
-        recipe.layer == Recipe::kEmbeddingLayer || (recipe.routed && recipe.layer < n_cpu_moe);
+        recipe.layer == Recipe::kEmbeddingLayer || (recipe.routed && has_experts_in_ram(recipe.layer));
     return in_ram ? cpu_device() : *layers[recipe.layer];
 }
 

@@ -13,6 +13,8 @@ struct Placement {
     std::vector<const Device*> layers;  // and last, the output's
     int n_cpu_moe = 0;                  // the first this many layers' routed experts stay in RAM
 
+    // The prediction block's, which count as the output's, follow the last layer's.
+    bool has_experts_in_ram(size_t layer) const;
     const Device& device_of(const Recipe& recipe) const;
 };
 

@@ -19,6 +19,7 @@ struct Recipe {
     std::vector<Rows> rows;  // in order; they make up one of the tensor's matrices
     int layer;               // the layer count for the output; kEmbeddingLayer
     bool routed;             // a routed expert's
+    bool predicts;           // the prediction block's own; they count as the output's layer
 
     static constexpr int kEmbeddingLayer = -1;
 

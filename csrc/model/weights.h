@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -106,11 +107,26 @@ struct Layer {
     std::variant<ExpertWeights, DenseWeights> feed_forward;
 };
 
+// Guesses token p + 1 from token p and the trunk's hidden state h[p - 1], taken after its output norm:
+//   u = layer(eh_proj concat(embedding_norm(embedding[token]), hidden_norm(h)))
+//   logits = head head_norm(u)
+// It lies on the output's device, but for the embedding, and for routed experts that follow the last
+// layer's into RAM. `embedding`, `head_norm` and `head` may be the trunk's very tensors.
+struct PredictionBlock {
+    Tensor embedding;  // [n_embd, n_vocab], always in RAM
+    Norm embedding_norm, hidden_norm;
+    Tensor eh_proj;  // [2 n_embd, n_embd]
+    Layer layer;     // attention, with the trunk's heads and a KV cache of its own
+    Norm head_norm;
+    Tensor head;  // [n_embd, n_vocab]
+};
+
 struct Weights {
     Tensor embedding;  // [n_embd, n_vocab], always in RAM
     std::vector<Layer> layers;
     Norm output_norm;
     Tensor output;  // [n_embd, n_vocab]
+    std::optional<PredictionBlock> prediction;
 };
 
 }  // namespace qn

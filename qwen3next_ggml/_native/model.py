@@ -48,6 +48,7 @@ class ModelInfo:
     n_ctx_train: int
     n_gpu_layers: int
     n_cpu_moe: int
+    has_prediction_block: bool
     has_tokenizer: bool
     bos_token: int
     eos_token: int
@@ -76,6 +77,8 @@ class Model(Handle):
         n_gpu_layers: int = -1,
         n_cpu_moe: int = 0,
         rope: RopeOverrides | None = None,
+        load_draft: bool = False,
+        draft_path: str | os.PathLike[str] | None = None,
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
         raised: list[BaseException] = []
@@ -95,6 +98,8 @@ class Model(Handle):
             "n_cpu_moe": n_cpu_moe,
             "context": context._struct(),
             "rope": rope._struct() if rope else {},
+            "load_draft": load_draft,
+            "draft_path": ffi.NULL if draft_path is None else c_string(os.fsencode(draft_path)),
             "progress": ffi.callback(
                 "bool(uint64_t, uint64_t, void*)",
                 report,

@@ -59,6 +59,7 @@ class Shapes:
     expert_width: int = 512
     shared_width: int = 512
     dense_width: int = 5120  # used by qwen35 alone
+    prediction_block: bool = False  # after the layers, and not counted in them
 
     @property
     def has_experts(self) -> bool:
@@ -86,8 +87,12 @@ class Shapes:
         keys["attention.layer_norm_rms_epsilon"] = Value.of(1e-6)
         keys["rope.freq_base"] = Value.of(1e7)
         keys["ssm.inner_size"] = Value.of(self.value_width)
+        if self.prediction_block:
+            keys["block_count"] = Value.of(self.layers + 1)
+            keys["nextn_predict_layers"] = Value.of(1)
         if self.recurrent_layers is not None:
-            keys["attention.recurrent_layers"] = Value.of(list(self.recurrent_layers))
+            kinds = [*self.recurrent_layers, *[False] * self.prediction_block]
+            keys["attention.recurrent_layers"] = Value.of(kinds)
         if self.architecture != "qwen3next":
             sections = [(self.rope_width // 2 + extra) // 3 for extra in (2, 1, 0)]
             keys["rope.dimension_sections"] = Value.of([*sections, 0], Kind.INT32)
@@ -98,17 +103,30 @@ class Shapes:
         """Every tensor's name and its shape in ggml's order."""
         tensors: dict[str, Shape] = {"token_embd.weight": (self.width, self.vocab)}
         for layer in range(self.layers):
-            mixer = self._delta_net() if self.is_recurrent(layer) else self._attention()
-            block = {
-                "attn_norm.weight": (self.width,),
-                **mixer,
-                "post_attention_norm.weight": (self.width,),
-                **self._feed_forward(),
-            }
+            block = self._layer(self.is_recurrent(layer))
             tensors |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
         tensors["output_norm.weight"] = (self.width,)
         tensors["output.weight"] = (self.width, self.vocab)
-        return tensors
+        return tensors | (self.prediction_tensors() if self.prediction_block else {})
+
+    def prediction_tensors(self) -> dict[str, Shape]:
+        """Those of a prediction block that shares the model's embeddings and head."""
+        block = {
+            "nextn.enorm.weight": (self.width,),
+            "nextn.hnorm.weight": (self.width,),
+            "nextn.eh_proj.weight": (2 * self.width, self.width),
+            **self._layer(recurrent=False),
+            "nextn.shared_head_norm.weight": (self.width,),
+        }
+        return {f"blk.{self.layers}.{name}": shape for name, shape in block.items()}
+
+    def _layer(self, recurrent: bool) -> dict[str, Shape]:
+        return {
+            "attn_norm.weight": (self.width,),
+            **(self._delta_net() if recurrent else self._attention()),
+            "post_attention_norm.weight": (self.width,),
+            **self._feed_forward(),
+        }
 
     def _delta_net(self) -> dict[str, Shape]:
         if self.architecture == "qwen3next":

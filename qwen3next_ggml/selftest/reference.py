@@ -17,6 +17,7 @@ from .weights import (
     ExpertWeights,
     Mlp,
     Norm,
+    PredictionWeights,
     Weights,
 )
 
@@ -182,11 +183,44 @@ class Model:
 
     def eval(self, tokens: Sequence[int]) -> Array:
         """The logits after each token, [tokens, vocabulary]."""
+        return self.weights.output(self.hidden(tokens))
+
+    def hidden(self, tokens: Sequence[int]) -> Array:
+        """Advances as `eval` does, but stops after the output norm."""
         x = self.weights.embedding[np.asarray(tokens)].values()
         for (mixer, feed_forward), state in zip(self.weights.layers, self.states, strict=True):
             x = x + _mix(rms_norm(x, mixer.norm), mixer, state)
             x = x + _feed_forward(rms_norm(x, feed_forward.norm), feed_forward)
-        return self.weights.output(rms_norm(x, self.weights.output_norm))
+        return rms_norm(x, self.weights.output_norm)
+
+
+class PredictionBlock:
+    """The block's rows of one sequence, which each call of `hidden` continues."""
+
+    def __init__(self, weights: PredictionWeights) -> None:
+        self.weights = weights
+        self.cache = KvCache.empty(weights.attention)
+
+    def hidden(self, tokens: Sequence[int], previous: Array) -> Array:
+        """What `head` turns into logits, given the hidden state before each token.
+
+        That is the trunk's, or for a further draft this function's last row.
+        """
+        w = self.weights
+        embedded = rms_norm(w.embedding[np.asarray(tokens)].values(), w.embedding_norm)
+        x = w.eh_proj(np.hstack([embedded, rms_norm(previous, w.hidden_norm)]))
+        x = x + _mix(rms_norm(x, w.attention.norm), w.attention, self.cache)
+        x = x + _feed_forward(rms_norm(x, w.feed_forward.norm), w.feed_forward)
+        return rms_norm(x, w.head_norm)
+
+
+def draft_logits(weights: Weights, tokens: Sequence[int]) -> Array:
+    """The prediction block's logits after each token, [tokens, vocabulary]."""
+    if weights.prediction is None:
+        raise ValueError("the model has no prediction block")
+    hidden = Model(weights).hidden(tokens)
+    previous = np.vstack([np.zeros_like(hidden[:1]), hidden[:-1]])
+    return weights.prediction.head(PredictionBlock(weights.prediction).hidden(tokens, previous))
 
 
 def _mix(h: Array, w: DeltaWeights | AttentionWeights, state: DeltaState | KvCache) -> Array:

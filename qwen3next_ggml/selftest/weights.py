@@ -104,16 +104,31 @@ class DenseWeights:
 
 
 @dataclass(frozen=True)
+class PredictionWeights:
+    embedding: Matrix
+    embedding_norm: Norm
+    hidden_norm: Norm
+    eh_proj: Matrix
+    attention: AttentionWeights
+    feed_forward: ExpertWeights | DenseWeights
+    head_norm: Norm
+    head: Matrix
+
+
+@dataclass(frozen=True)
 class Weights:
     embedding: Matrix
     layers: list[tuple[DeltaWeights | AttentionWeights, ExpertWeights | DenseWeights]]
     output_norm: Norm
     output: Matrix
+    prediction: PredictionWeights | None
 
 
-def load_weights(path: Path) -> Weights:
+def load_weights(path: Path, draft_path: Path | None = None) -> Weights:
+    """`draft_path` names a separate prediction block."""
     header, tensors = map_file(path)
     model = _Scope(header, tensors, "")
+    drafter = _Scope(*map_file(draft_path), "") if draft_path else model
     count = model.key("block_count") - model.key("nextn_predict_layers", 0)
     blocks = [_Scope(header, tensors, f"blk.{i}.") for i in range(count)]
     return Weights(
@@ -121,6 +136,7 @@ def load_weights(path: Path) -> Weights:
         layers=[(block.mixer(), block.feed_forward()) for block in blocks],
         output_norm=model.norm("output_norm"),
         output=model.matrix("output" if model.has("output") else "token_embd"),
+        prediction=drafter.prediction(f"blk.{count}."),
     )
 
 
@@ -150,6 +166,24 @@ class _Scope:
 
     def mlp(self, suffix: str) -> Mlp:
         return Mlp(*(self.matrix(f"ffn_{part}{suffix}") for part in ("gate", "up", "down")))
+
+    def first(self, *names: str) -> str:
+        return next(filter(self.has, names))
+
+    def prediction(self, prefix: str) -> PredictionWeights | None:
+        block, own = _Scope(self.header, self.tensors, prefix), f"{prefix}nextn."
+        if not self.has(f"{own}eh_proj"):
+            return None
+        return PredictionWeights(
+            embedding=self.matrix(self.first(f"{own}embed_tokens", "token_embd")),
+            embedding_norm=self.norm(f"{own}enorm"),
+            hidden_norm=self.norm(f"{own}hnorm"),
+            eh_proj=self.matrix(f"{own}eh_proj"),
+            attention=block.attention(),
+            feed_forward=block.feed_forward(),
+            head_norm=self.norm(self.first(f"{own}shared_head_norm", "output_norm")),
+            head=self.matrix(self.first(f"{own}shared_head_head", "output", "token_embd")),
+        )
 
     def mixer(self) -> DeltaWeights | AttentionWeights:
         return self.delta_net() if self.has("ssm_out") else self.attention()

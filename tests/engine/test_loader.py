@@ -14,7 +14,7 @@ from qwen3next_ggml.gguf.layout import ARCHITECTURES, EXPERT_KEYS, KEYS
 from qwen3next_ggml.selftest.files import Stored
 from qwen3next_ggml.selftest.random_model import TYPE_IDS
 
-from ..engines import open_model
+from ..engines import open_model, open_native
 from ..models import Draft
 
 NARROW = {"width": 64, "state_width": 32, "head_width": 64, "vocab": 300}
@@ -22,7 +22,7 @@ NARROW |= {"expert_width": 32, "shared_width": 32, "dense_width": 32}
 
 
 def narrow(**options):
-    return Draft.random(**NARROW, **options)
+    return Draft.random(**NARROW | options)
 
 
 def refusal(path):
@@ -30,7 +30,7 @@ def refusal(path):
     with pytest.raises(qn.ModelFileError):
         open_model(path)
     with pytest.raises(qn.ModelFileError) as caught:
-        _native.Model(path, devices="cpu", kernels="auto", context=_native.ContextOptions(8, 8, 1))
+        open_native(path)
     return str(caught.value)
 
 

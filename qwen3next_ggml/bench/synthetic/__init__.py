@@ -53,6 +53,7 @@ def synthetic_model(
     shapes: str = "80b",
     mix: str = "q4_k_m",
     *,
+    prediction_block: bool = False,
     cache: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Path:
@@ -69,8 +70,9 @@ def synthetic_model(
         raise ValueError(f"a synthetic model has 1 to {MAX_LAYERS} layers, not {layers}")
     real = SHAPES[shapes]
     vocab = 128 * round(real.vocab * layers / real.layers / 128)
-    name = f"synthetic-{shapes}-{layers}l-{mix}"
-    headers = plan_headers(name, replace(real, layers=layers, vocab=vocab), MIXES[mix])
+    name = f"synthetic-{shapes}-{layers}l-{mix}{'-mtp' if prediction_block else ''}"
+    planned = replace(real, layers=layers, vocab=vocab, prediction_block=prediction_block)
+    headers = plan_headers(name, planned, MIXES[mix])
     sizes = [header.file_size() for header in headers]
 
     root = (cache_folder() if cache is None else Path(cache)).absolute()

@@ -31,10 +31,11 @@ def plan_headers(name: str, shapes: Shapes, mix: Mix) -> list[Header[Tensor]]:
     }
     count = 1 if shapes.layers <= _SINGLE_FILE_LAYERS else math.ceil(shapes.layers / _SHARD_LAYERS)
     shards: list[list[Tensor]] = [[] for _ in range(count)]
-    layer = 0  # The embedding goes with the first layer, and the output with the last.
+    # The embedding goes with the first layer; the output and the prediction block with the last.
+    layer = 0
     for tensor, shape in shapes.tensors().items():
         own_layer, role = split_name(tensor)
-        layer = own_layer or layer
+        layer = min(own_layer or layer, shapes.layers - 1)
         type_ = mix.matrix_type(role, layer, shapes.layers) if is_matrix(role, shape) else F32
         shard = shards[layer * count // shapes.layers]
         shard.append(Tensor(tensor, shape, type_, data_size(shape, type_)))

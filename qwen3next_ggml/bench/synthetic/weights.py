@@ -25,7 +25,8 @@ _POOL_RUNS = 1024
 _CHUNK_BYTES = 1 << 20
 
 # Attention scores and logits get a spread of a little over 2: peaked, but not one-hot.
-_NORM_MEANS = {"attn_q_norm": 1.5, "attn_k_norm": 1.5, "output_norm": 2.0}
+_NORM_MEANS = {"attn_q_norm": 1.5, "attn_k_norm": 1.5}
+_NORM_MEANS |= {"output_norm": 2.0, "nextn.shared_head_norm": 2.0}
 
 
 def is_matrix(role: str, shape: tuple[int, ...]) -> bool:
@@ -72,7 +73,7 @@ class RandomWeights:
         self, role: str, shape: tuple[int, ...], rng: np.random.Generator
     ) -> NDArray[np.floating]:
         noise = rng.standard_normal(shape, np.float32)
-        if role.endswith("_norm"):
+        if role.endswith("norm"):
             return _NORM_MEANS.get(role, 1.0) * (1 + 0.1 * noise)
         if role == "ssm_a":
             # From heads that remember a thousand tokens to heads that forget at once.

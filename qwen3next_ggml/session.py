@@ -108,13 +108,13 @@ class Session(TextSource):
         """Writes the state to a file, atomically, with anything that JSON can hold."""
         with self._lock:
             session_file.save(
-                self._open(), self._prompter.model.fingerprint(), Path(path), metadata
+                self._open(), self._prompter.model.fingerprint_v1(), Path(path), metadata
             )
 
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Replaces the state with a saved one, and returns the metadata saved with it."""
         with self._lock:
-            return session_file.load(self._change(), self._prompter.model.fingerprint(), Path(path))
+            return session_file.load(self._change(), self._prompter.model.fingerprint_v1(), Path(path))
 
     def generate(self, prompt: Prompt, **options: "Unpack[Options]") -> Reply:
         with self._lock:

@@ -35,6 +35,16 @@ qn_status guarded(const Body& body) noexcept {
     }
 }
 
+// For every call that computes with a model or moves its state. When its file is overwritten or its
+// server is lost, `body` still runs to its end, on nonsense. The loss then replaces its result, or
+// whatever error the nonsense caused.
+template <class Body>
+qn_status guarded(const LoadedModel& loaded, const Body& body) noexcept {
+    const qn_status status = guarded(body);
+    const qn_status loss = guarded([&] { loaded.model.check_weights(); });
+    return loss != QN_OK ? loss : status;
+}
+
 }  // namespace qn
 
 struct qn_model {

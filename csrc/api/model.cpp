@@ -77,8 +77,8 @@ const char* qn_model_metadata(const qn_model* model, const char* key) {
     return found == metadata.end() ? nullptr : found->second.c_str();
 }
 
-qn_status qn_model_fingerprint(const qn_model* model, uint64_t* fingerprint) {
-    return guarded([&] { *fingerprint = model->loaded->model.fingerprint(); });
+qn_status qn_model_fingerprints(const qn_model* model, qn_fingerprints* fingerprints) {
+    return guarded([&] { *fingerprints = model->loaded->model.fingerprints(); });
 }
 
 qn_status qn_tokenize(const qn_model* model, const char* text, size_t length, bool parse_special,

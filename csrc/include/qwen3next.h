@@ -139,8 +139,15 @@ void qn_model_describe(const qn_model* model, qn_model_info* info);
 /* A string or number from the file's header, as text; NULL if absent or an array. */
 const char* qn_model_metadata(const qn_model* model, const char* key);
 
-/* A hash of the sizes and of samples of every weight: the same on every device. */
-qn_status qn_model_fingerprint(const qn_model* model, uint64_t* fingerprint);
+/* What tells whether saved state belongs to a model. They are the same on every device. */
+typedef struct {
+    uint64_t model;     /* every setting that changes the maths, and rows of each trunk matrix */
+    uint64_t version_1; /* as version 1 of the session file has it, which covers less */
+    uint64_t draft;     /* rows of each matrix of the prediction block; 0 if none is loaded */
+} qn_fingerprints;
+
+/* They are taken beside the load, and this waits until they are ready. */
+qn_status qn_model_fingerprints(const qn_model* model, qn_fingerprints* fingerprints);
 
 /* ---- Text ---- */
 

@@ -9,17 +9,6 @@
 namespace qn {
 namespace {
 
-// FNV-1a. Saved sessions hold the result, so neither it nor what it is fed may change.
-class Hash {
-public:
-    void add(const char* bytes, size_t size) {
-        for (size_t i = 0; i < size; ++i) value = (value ^ uint8_t(bytes[i])) * 0x100000001b3;
-    }
-    void add(const std::string& text) { add(text.data(), text.size()); }
-
-    uint64_t value = 0xcbf29ce484222325;
-};
-
 // Drafts only save time, so a block that nobody asked for by name never stops a model.
 void go_without_prediction_block(const std::string& reason) {
     log(QN_LOG_WARNING, "Going without the prediction block, so decoding is slower: " + reason);
@@ -78,12 +67,16 @@ Model::Model(const GgufFile& file, const GgufFile* draft, const qn_model_options
       kernels_(options.kernels),
       stages_(find_devices(options.devices ? options.devices : "auto")),
       placement_(place_weights(blueprint_, draft != nullptr, config_, stages_, options)),
+      fingerprinter_(config_, blueprint_.recipes),
       memory_(blueprint_.recipes, placement_, std::max(1, options.context.n_threads),
               [&](uint64_t done, uint64_t total) {
                   if (options.progress && !options.progress(done, total, options.user)) {
                       throw Error(QN_CANCELLED, "Loading was cancelled.");
                   }
-              }) {
+              }),
+      watch_(memory_.mapped_files(), fingerprinter_) {
+    // Files that were copied whole are of no concern after this.
+    FileWatch(files_of(blueprint_.recipes), fingerprinter_).check();
     for (const Recipe& recipe : blueprint_.recipes) {
         weight_devices_[recipe.tensor] = &placement_.device_of(recipe);
     }
@@ -128,25 +121,6 @@ uint64_t Model::state_bytes() const {
     return n_delta * (conv_state_bytes(config_) + recurrent_state_bytes(config_));
 }
 
-// It reads the weights as the loader presents them, so a file and its repaired copy agree.
-uint64_t Model::fingerprint() const {
-    const AttentionHeads& attention = config_.attention;
-    Hash hash;
-    hash.add(join(config_.architecture, ' ', config_.n_expert_used, ' ', config_.eps, ' ',
-                  attention.rope_dim, ' ', attention.rope_base, ' ',
-                  attention.rope_scaling.factor));
-    std::vector<char> sample;
-    for (const Recipe& recipe : blueprint_.recipes) {
-        if (recipe.predicts) continue;
-        const Tensor tensor = recipe.tensor;
-        hash.add(join(' ', int(tensor->type), ' ', tensor->ne[0], ' ', ggml_nrows(tensor)));
-        sample.resize(tensor->nb[1]);
-        for (const int64_t at : {int64_t(0), ggml_nrows(tensor) / 2, ggml_nrows(tensor) - 1}) {
-            recipe.gather(at, 1, sample.data());
-            hash.add(sample.data(), sample.size());
-        }
-    }
-    return hash.value;
-}
+void Model::check_weights() const { watch_.check(); }
 
 }  // namespace qn

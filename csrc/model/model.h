@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "model/dialects.h"
+#include "model/file_watch.h"
 #include "model/weight_memory.h"
 
 namespace qn {
@@ -33,7 +34,11 @@ public:
 
     uint64_t weight_bytes_per_token() const;
     uint64_t state_bytes() const;
-    uint64_t fingerprint() const;
+    qn_fingerprints fingerprints() const { return fingerprinter_.get(); }
+
+    // Throws if the weights are lost, and from then on always. Whatever was computed before a call
+    // that returns is sound.
+    void check_weights() const;
 
 private:
     Config config_;
@@ -41,7 +46,9 @@ private:
     qn_kernels kernels_;
     std::vector<Device> stages_;
     Placement placement_;
+    Fingerprinter fingerprinter_;
     WeightMemory memory_;
+    FileWatch watch_;
     std::unordered_map<Tensor, const Device*> weight_devices_;
 };
 

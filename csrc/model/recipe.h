@@ -1,6 +1,7 @@
 // How one weight is made from the file's tensors.
 #pragma once
 
+#include <set>
 #include <vector>
 
 #include "base/tensor.h"
@@ -32,7 +33,11 @@ struct Recipe {
 
     // Writes rows of the weight back to back, counting through all its matrices.
     void gather(int64_t first_row, int64_t n_rows, char* out) const;
+    // The same, past the mapping: for a few scattered rows.
+    void read(int64_t first_row, int64_t n_rows, char* out) const;
 };
+
+std::set<const MappedFile*> files_of(const std::vector<Recipe>& recipes);
 
 // Any weight type to float32.
 void dequantize(ggml_type type, const void* in, float* out, int64_t count);

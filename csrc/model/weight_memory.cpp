@@ -87,6 +87,7 @@ WeightMemory::WeightMemory(const std::vector<Recipe>& recipes, const Placement& 
         const Device& device = placement.device_of(recipe);
         if (can_map(device, recipe)) {
             mapped[{&device, recipe.rows[0].from->shard}].push_back(&recipe);
+            mapped_files_.insert(recipe.rows[0].from->shard);
             if (device.is_cpu()) read_by_cpu.push_back(&recipe);
         } else {
             copied[&device].push_back(&recipe);

@@ -119,7 +119,6 @@ class Model(Handle):
         info = ffi.new("qn_model_info*")
         self._lib.qn_model_describe(self._pointer, info)
         self.info = record(ModelInfo, info)
-        self._fingerprint: int | None = None
 
     def metadata(self, key: str) -> str | None:
         pointer = self._pointer
@@ -127,11 +126,19 @@ class Model(Handle):
         return text_of(value) if value else None
 
     def fingerprint(self) -> int:
-        if self._fingerprint is None:
-            self._fingerprint = int(
-                output("uint64_t", self._lib.qn_model_fingerprint, self._pointer)
-            )
-        return self._fingerprint
+        """Of the settings in effect and of the trunk, with or without a prediction block."""
+        return int(self._fingerprints().model)
+
+    def fingerprint_v1(self) -> int:
+        """What version 1 of the session file holds."""
+        return int(self._fingerprints().version_1)
+
+    def draft_fingerprint(self) -> int:
+        """Of the prediction block; 0 if none is loaded."""
+        return int(self._fingerprints().draft)
+
+    def _fingerprints(self) -> Any:
+        return output("qn_fingerprints", self._lib.qn_model_fingerprints, self._pointer)
 
     def tokenize(self, text: bytes, parse_special: bool) -> list[int]:
         capacity = len(text) + 1

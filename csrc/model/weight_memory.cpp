@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/parallel.h"
+#include "model/page_ranges.h"
 #include "model/weights.h"
 
 namespace qn {
@@ -106,7 +107,7 @@ WeightMemory::WeightMemory(const std::vector<Recipe>& recipes, const Placement& 
 }
 
 void WeightMemory::map(const Device& device, const Group& group) {
-    uintptr_t first = UINTPTR_MAX, last = 0;
+    std::vector<AddressRange> weights;
     size_t largest = kMaxMergedBytes;
     for (const Recipe* recipe : group) {
         Tensor tensor = recipe->tensor;
@@ -114,18 +115,21 @@ void WeightMemory::map(const Device& device, const Group& group) {
             tensor->nb[2] = recipe->mapped_matrix_stride();
             tensor->nb[3] = tensor->nb[2] * tensor->ne[2];
         }
-        first = std::min(first, uintptr_t(recipe->mapped()));
-        last = std::max(last, uintptr_t(recipe->mapped()) + ggml_nbytes(tensor));
+        const auto first = uintptr_t(recipe->mapped());
+        weights.push_back({first, first + ggml_nbytes(tensor)});
         largest = std::max(largest, ggml_nbytes(tensor));
     }
-    first -= first % MappedFile::page_size();
-    const ggml_backend_buffer_t buffer = ggml_backend_dev_buffer_from_host_ptr(
-        device.handle, reinterpret_cast<void*>(first), last - first, largest);
-    if (!buffer) throw out_of_memory(device, "the model", last - first);
-    mappings_.emplace_back(buffer);
-    ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
-    for (const Recipe* recipe : group) {
-        ggml_backend_tensor_alloc(buffer, recipe->tensor, const_cast<char*>(recipe->mapped()));
+    for (const auto& [first, end] : page_ranges(weights, MappedFile::page_size())) {
+        const ggml_backend_buffer_t buffer = ggml_backend_dev_buffer_from_host_ptr(
+            device.handle, reinterpret_cast<void*>(first), end - first, largest);
+        if (!buffer) throw out_of_memory(device, "the model", end - first);
+        mappings_.emplace_back(buffer);
+        ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+        for (const Recipe* recipe : group) {
+            char* const data = const_cast<char*>(recipe->mapped());
+            if (uintptr_t(data) < first || uintptr_t(data) >= end) continue;
+            ggml_backend_tensor_alloc(buffer, recipe->tensor, data);
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 #include "runtime/delta_rule.h"
 #include "api/handles.h"
+#include "base/rpc.h"
 
 using namespace qn;
 
@@ -9,6 +10,15 @@ struct qn_delta_rule {
     DeltaRuleProgram program;
     std::string report{};
 };
+
+namespace {
+
+template <class Body>
+qn_status on_device(const qn_delta_rule* rule, const Body& body) {
+    return guarded_then(body, [&] { require_connected(rule->program.device()); });
+}
+
+}  // namespace
 
 qn_status qn_delta_rule_cpu(const qn_delta_shape* shape, const int64_t* offsets, bool normalize,
                             int32_t n_threads, const qn_delta_arrays* operands,
@@ -25,23 +35,23 @@ qn_status qn_delta_rule_open(const char* device, qn_kernels kernels, int32_t n_t
 
 qn_status qn_delta_rule_prepare(qn_delta_rule* rule, const qn_delta_shape* shape, bool backward,
                                 void* const* addresses) {
-    return guarded([&] { rule->program.prepare(*shape, backward, addresses); });
+    return on_device(rule, [&] { rule->program.prepare(*shape, backward, addresses); });
 }
 
 void qn_delta_rule_close(qn_delta_rule* rule) { delete rule; }
 
 qn_status qn_delta_rule_write(qn_delta_rule* rule, qn_delta_operand operand, const float* data,
                               size_t count) {
-    return guarded([&] { rule->program.write(operand, data, count); });
+    return on_device(rule, [&] { rule->program.write(operand, data, count); });
 }
 
 qn_status qn_delta_rule_read(qn_delta_rule* rule, qn_delta_operand operand, float* data,
                              size_t count) {
-    return guarded([&] { rule->program.read(operand, data, count); });
+    return on_device(rule, [&] { rule->program.read(operand, data, count); });
 }
 
 qn_status qn_delta_rule_run(qn_delta_rule* rule, int32_t repeats) {
-    return guarded([&] { rule->program.run(repeats); });
+    return on_device(rule, [&] { rule->program.run(repeats); });
 }
 
 qn_status qn_delta_rule_report(qn_delta_rule* rule, const char** json) {

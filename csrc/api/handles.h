@@ -35,14 +35,18 @@ qn_status guarded(const Body& body) noexcept {
     }
 }
 
-// For every call that computes with a model or moves its state. When its file is overwritten or its
-// server is lost, `body` still runs to its end, on nonsense. The loss then replaces its result, or
-// whatever error the nonsense caused.
+// When a file is overwritten or a server is lost, `body` still runs to its end, on nonsense. The loss
+// that `check` then throws replaces its result, or whatever error the nonsense caused.
+template <class Body, class Check>
+qn_status guarded_then(const Body& body, const Check& check) noexcept {
+    const qn_status status = guarded(body), loss = guarded(check);
+    return loss != QN_OK ? loss : status;
+}
+
+// For every call that computes with a model or moves its state.
 template <class Body>
 qn_status guarded(const LoadedModel& loaded, const Body& body) noexcept {
-    const qn_status status = guarded(body);
-    const qn_status loss = guarded([&] { loaded.model.check_weights(); });
-    return loss != QN_OK ? loss : status;
+    return guarded_then(body, [&] { loaded.model.check_weights(); });
 }
 
 }  // namespace qn

@@ -2,6 +2,7 @@
 
 #include "api/handles.h"
 #include "base/log.h"
+#include "base/rpc.h"
 #include "runtime/bandwidth.h"
 
 using namespace qn;
@@ -61,6 +62,9 @@ qn_status qn_device_describe(int32_t index, qn_device_info* info) {
 }
 
 qn_status qn_device_bandwidth(const char* device, int32_t n_threads, double* bytes_per_second) {
-    return guarded(
-        [&] { *bytes_per_second = measure_bandwidth(find_devices(device).front(), n_threads); });
+    return guarded([&] {
+        const Device found = find_devices(device).front();
+        *bytes_per_second = measure_bandwidth(found, n_threads);
+        require_connected(found);
+    });
 }

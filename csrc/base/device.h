@@ -25,13 +25,15 @@ std::optional<DeviceKind> kind_named(const std::string& name);
 // ggml's scheduler takes 16 back ends, and one is the CPU.
 inline constexpr size_t kMaxDevices = 15;
 
+struct RpcConnection;
+
 // Stages of a model are told apart by their Device's address, as two may share a GPU.
 struct Device {
     ggml_backend_dev_t handle;
     DeviceKind kind;
     int index;         // among those of its kind; for CUDA, the runtime's ordinal
     std::string name;  // "cpu", "cuda:0"
-    std::shared_ptr<const void> connection{};  // to an RPC server
+    std::shared_ptr<const RpcConnection> connection{};
 
     bool is_cpu() const { return kind == DeviceKind::cpu; }
     ggml_backend_buffer_type_t buffer_type() const { return ggml_backend_dev_buffer_type(handle); }

@@ -4,30 +4,37 @@
 #include <ggml-rpc.h>
 
 #include <algorithm>
-#include <array>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <shared_mutex>
 
 #include "base/log.h"
-#include "base/socket.h"
+#include "base/rpc_relay.h"
 
 namespace qn {
+
+struct RpcConnection {
+    std::shared_ptr<rpc::Relay> relay;
+    ggml_backend_reg_t server;
+    ggml_backend_ptr holder;  // ggml hangs up when no back end or buffer is left
+};
+
 namespace {
 
 constexpr std::chrono::seconds kPatience{4};
 
-// A request is a command, a size and that many bytes; a reply is a size and that many bytes.
-constexpr uint8_t kHello = 14, kDeviceCount = 15;
-// A hello offers faster transports; its reply has a version and flags before the same.
-constexpr size_t kOfferBytes = 24, kHelloReplyBytes = 4 + kOfferBytes;
-
-struct Connection {
-    ggml_backend_reg_t server;
-    size_t n_devices;
-    ggml_backend_ptr holder;  // ggml hangs up when no back end or buffer is left
-};
+// How long a server may be silent when it has no long work to do.
+Seconds timeout() {
+    const char* text = std::getenv("QWEN3NEXT_RPC_TIMEOUT");
+    if (!text || !*text) return Seconds(30);
+    char* end;
+    const double seconds = std::strtod(text, &end);
+    require(!*end && seconds > 0, "QWEN3NEXT_RPC_TIMEOUT must be a number of seconds, not '", text,
+            "'.");
+    return Seconds(seconds);
+}
 
 std::shared_mutex remote_memory;
 uint64_t n_remote_frees = 0;
@@ -53,18 +60,20 @@ std::pair<std::string, uint16_t> parse(const std::string& endpoint) {
 }
 
 // False if the reply is not one of ggml's.
-bool ask(Socket& socket, uint8_t command, uint64_t n_zeros, void* reply, uint64_t reply_bytes) {
+bool ask(Socket& socket, const Patience& patience, rpc::Command command, uint64_t n_zeros,
+         void* reply, uint64_t reply_bytes) {
     std::vector<uint8_t> request(1 + sizeof n_zeros + n_zeros);
     request[0] = command;
     std::memcpy(&request[1], &n_zeros, sizeof n_zeros);
     uint64_t size = 0;
-    return socket.send(request.data(), request.size()) && socket.receive(&size, sizeof size) &&
-           size == reply_bytes && socket.receive(reply, reply_bytes);
+    return socket.send(request.data(), request.size(), patience) &&
+           socket.receive(&size, sizeof size, patience) && size == reply_bytes &&
+           socket.receive(reply, reply_bytes, patience);
 }
 
-// ggml waits for ever on a silent server and aborts on a foreign one, so we greet it first.
-// Returns its number of devices.
-uint32_t probe(const Address& address, Deadline deadline) {
+// Makes sure that it is a free server of our version.
+std::shared_ptr<rpc::Relay> greet(const Address& address, Deadline deadline, Seconds timeout) {
+    const Patience patience = until(deadline);
     const auto no_reply = [&] {
         return std::runtime_error(
             std::chrono::steady_clock::now() >= deadline
@@ -73,10 +82,12 @@ uint32_t probe(const Address& address, Deadline deadline) {
     };
     // A busy server would answer a greeting after we have left, and die of SIGPIPE. An empty call
     // needs no answer, and shows whether it is free.
-    if (!Socket(address, deadline).hang_up()) throw no_reply();
+    if (!Socket(address, deadline).hang_up(patience)) throw no_reply();
     Socket socket(address, deadline);
-    std::array<uint8_t, kHelloReplyBytes> hello{};
-    if (!ask(socket, kHello, kOfferBytes, hello.data(), hello.size())) throw no_reply();
+    rpc::HelloReply hello{};
+    if (!ask(socket, patience, rpc::kHello, rpc::kOfferBytes, hello.data(), hello.size())) {
+        throw no_reply();
+    }
 
     // Even the last number matters: it changes with the numbering of the ops.
     const std::string theirs = join(+hello[0], '.', +hello[1], '.', +hello[2]);
@@ -87,36 +98,45 @@ uint32_t probe(const Address& address, Deadline deadline) {
                                       ". Build it from the same version of llama-cpp-python"));
     }
     uint32_t n_devices = 0;
-    if (!ask(socket, kDeviceCount, 0, &n_devices, sizeof n_devices)) throw no_reply();
+    if (!ask(socket, patience, rpc::kCountDevices, 0, &n_devices, sizeof n_devices)) {
+        throw no_reply();
+    }
     if (n_devices == 0) throw std::runtime_error("it offers no device");
-    return n_devices;
+    return std::make_shared<rpc::Relay>(std::move(socket), hello, timeout);
 }
 
-std::shared_ptr<const Connection> connect(ggml_backend_reg_t rpc, const Address& address,
-                                          Deadline deadline) {
-    // A server would not answer a probe while it serves us. Its address identifies it, whatever it
-    // is called.
+std::shared_ptr<const RpcConnection> connect(ggml_backend_reg_t rpc, const Address& address,
+                                             Deadline deadline, Seconds timeout) {
+    // A server would not answer a greeting while it serves us. Its address identifies it, whatever
+    // it is called.
     static std::mutex mutex;
-    static std::map<std::string, std::weak_ptr<const Connection>> connections;
+    static std::map<std::string, std::weak_ptr<const RpcConnection>> connections;
+    static uint64_t n_relays = 0;
     const std::string endpoint = join(address.ip, ':', address.port);
     const auto started = std::chrono::steady_clock::now();
     const std::lock_guard lock(mutex);
-    if (auto connection = connections[endpoint].lock()) return connection;
+    if (const auto connection = connections[endpoint].lock()) {
+        // The server may have been restarted since we last spoke to it, which asking shows.
+        size_t free, total;
+        ggml_backend_dev_memory(ggml_backend_reg_dev_get(connection->server, 0), &free, &total);
+        if (connection->relay->loss() == rpc::Relay::Loss::none) return connection;
+    }
 
-    const size_t n_devices =
-        probe(address, deadline + (std::chrono::steady_clock::now() - started));
+    const auto relay = greet(address, deadline + (std::chrono::steady_clock::now() - started), timeout);
+    rpc::Relay::start(relay);
+    // ggml keeps for ever what it learns of an endpoint, and ignores what follows the port.
+    const std::string name = join(kLoopback, ':', relay->port(), " #", ++n_relays);
     const auto add_server = reinterpret_cast<decltype(&ggml_backend_rpc_add_server)>(
         ggml_backend_reg_get_proc_address(rpc, "ggml_backend_rpc_add_server"));
     take_library_errors();
-    const ggml_backend_reg_t server = add_server(endpoint.c_str());
+    const ggml_backend_reg_t server = add_server(name.c_str());
     ggml_backend_ptr holder(
         server ? ggml_backend_dev_init(ggml_backend_reg_dev_get(server, 0), nullptr) : nullptr);
-    if (!holder) throw std::runtime_error(take_library_errors());
-    keep_alive(address);
+    relay->seal();
+    if (!holder) throw std::runtime_error(join("it stopped answering. ", take_library_errors()));
 
-    // ggml remembers the devices that it first found there.
-    auto connection = std::make_shared<const Connection>(Connection{
-        server, std::min(n_devices, ggml_backend_reg_dev_count(server)), std::move(holder)});
+    auto connection =
+        std::make_shared<const RpcConnection>(RpcConnection{relay, server, std::move(holder)});
     connections[endpoint] = connection;
     return connection;
 }
@@ -128,21 +148,36 @@ std::vector<Device> connect_rpc(const std::string& endpoint) {
     const ggml_backend_reg_t rpc = ggml_backend_reg_by_name("RPC");
     if (!rpc) throw missing_back_end("RPC", "GGML_RPC");
 
-    std::shared_ptr<const Connection> connection;
+    const Seconds limit = timeout();
+    std::shared_ptr<const RpcConnection> connection;
     try {
         const Deadline deadline = std::chrono::steady_clock::now() + kPatience;
-        connection = connect(rpc, {resolve(host, deadline), port}, deadline);
+        connection = connect(rpc, {resolve(host, deadline), port}, deadline, limit);
     } catch (const std::runtime_error& error) {
         throw Error(QN_DEVICE_ERROR, "Cannot use the RPC server ", endpoint, ": ", error.what(),
                     '.');
     }
     std::vector<Device> devices;
-    for (size_t i = 0; i < connection->n_devices; ++i) {
+    for (size_t i = 0; i < ggml_backend_reg_dev_count(connection->server); ++i) {
         const std::string name = i == 0 ? "rpc:" + endpoint : join("rpc:", endpoint, '/', i);
         devices.push_back({ggml_backend_reg_dev_get(connection->server, i), DeviceKind::rpc, int(i),
                            name, connection});
     }
     return devices;
+}
+
+void require_connected(const Device& device) {
+    using Loss = rpc::Relay::Loss;
+    const Loss loss = device.connection ? device.connection->relay->loss() : Loss::none;
+    if (loss == Loss::none) return;
+    throw Error(QN_DEVICE_ERROR, "The server of ", device.name,
+                loss == Loss::hung_up     ? " hung up"
+                : loss == Loss::timed_out ? " stopped answering"
+                                          : " did not answer after Ctrl-C",
+                ", and what it held is lost. Restart it, and open the model again.",
+                loss == Loss::timed_out
+                    ? " If it is only slow, raise QWEN3NEXT_RPC_TIMEOUT from its 30 seconds."
+                    : "");
 }
 
 void change_remote_memory(const std::function<bool()>& change) {

@@ -14,6 +14,9 @@ namespace qn {
 // A server that cannot serve us is an error within seconds.
 std::vector<Device> connect_rpc(const std::string& endpoint);
 
+// Throws if the device's server has been lost, since when all its results have been zeros.
+void require_connected(const Device& device);
+
 // A server keeps the graphs that it has run, so that a step need only name one. It forgets them all
 // when any buffer is freed, but ggml's client does not notice, and aborts on naming one. So frees
 // are counted, and kept apart from steps.

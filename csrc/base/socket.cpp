@@ -26,7 +26,7 @@ namespace {
 #ifdef _WIN32
 
 using Handle = SOCKET;
-constexpr int kInProgress = WSAEWOULDBLOCK, kSending = SD_SEND;
+constexpr int kInProgress = WSAEWOULDBLOCK, kWouldBlock = WSAEWOULDBLOCK, kSending = SD_SEND;
 
 void start_sockets() {
     WSADATA ignored;
@@ -43,7 +43,7 @@ int poll_one(pollfd& request, int milliseconds) { return WSAPoll(&request, 1, mi
 #else
 
 using Handle = int;
-constexpr int kInProgress = EINPROGRESS, kSending = SHUT_WR;
+constexpr int kInProgress = EINPROGRESS, kWouldBlock = EAGAIN, kSending = SHUT_WR;
 
 void start_sockets() {}
 int last_error() { return errno; }
@@ -69,6 +69,19 @@ sockaddr_in native(const Address& address) {
     result.sin_port = htons(address.port);
     inet_pton(AF_INET, address.ip.c_str(), &result.sin_addr);
     return result;
+}
+
+#ifdef __APPLE__
+constexpr int kIdleOption = TCP_KEEPALIVE;
+#else
+constexpr int kIdleOption = TCP_KEEPIDLE;
+#endif
+
+intptr_t new_handle() {
+    start_sockets();
+    const auto handle = intptr_t(socket(AF_INET, SOCK_STREAM, 0));
+    if (handle == -1) throw failure(last_error());
+    return handle;
 }
 
 std::string look_up(const std::string& host) {
@@ -98,20 +111,22 @@ std::string resolve(const std::string& host, Deadline deadline) {
     return ip.get();
 }
 
-Socket::Socket(Deadline deadline) : deadline_(deadline) {
-    start_sockets();
-    handle_ = intptr_t(socket(AF_INET, SOCK_STREAM, 0));
-    if (handle_ == -1) throw failure(last_error());
+Patience until(Deadline deadline) {
+    return [deadline](Seconds) { return std::chrono::steady_clock::now() < deadline; };
+}
+
+Socket::Socket(intptr_t handle) : handle_(handle) {
+    never_block(Handle(handle_));
+    set(IPPROTO_TCP, TCP_NODELAY, 1);
 }
 
 // Once the other constructor has returned, throwing runs the destructor.
-Socket::Socket(const Address& address, Deadline deadline) : Socket(deadline) {
-    never_block(Handle(handle_));
+Socket::Socket(const Address& address, Deadline deadline) : Socket(new_handle()) {
     const sockaddr_in peer = native(address);
     if (connect(Handle(handle_), reinterpret_cast<const sockaddr*>(&peer), sizeof peer) == 0)
         return;
     if (last_error() != kInProgress) throw failure(last_error());
-    if (!wait(/*for_writing=*/true)) {
+    if (!wait(/*for_writing=*/true, until(deadline))) {
         throw std::runtime_error("it accepts no connection: it is down, cut off, or busy");
     }
     int code = 0;
@@ -120,70 +135,82 @@ Socket::Socket(const Address& address, Deadline deadline) : Socket(deadline) {
     if (code != 0) throw failure(code);
 }
 
-Socket::~Socket() { close_handle(Handle(handle_)); }
+Socket::~Socket() {
+    if (handle_ != -1) close_handle(Handle(handle_));
+}
 
-bool Socket::wait(bool for_writing) const {
+Socket Socket::listen_on_loopback() {
+    Socket listener(new_handle());
+    const auto handle = Handle(listener.handle_);
+    const sockaddr_in own = native({kLoopback, 0});
+    if (bind(handle, reinterpret_cast<const sockaddr*>(&own), sizeof own) != 0 ||
+        listen(handle, 1) != 0) {
+        throw failure(last_error());
+    }
+    return listener;
+}
+
+uint16_t Socket::port() const {
+    sockaddr_in own{};
+    socklen_t size = sizeof own;
+    getsockname(Handle(handle_), reinterpret_cast<sockaddr*>(&own), &size);
+    return ntohs(own.sin_port);
+}
+
+std::optional<Socket> Socket::accept(const Patience& patience) {
+    if (!wait(/*for_writing=*/false, patience)) return std::nullopt;
+    const auto handle = intptr_t(::accept(Handle(handle_), nullptr, nullptr));
+    return handle == -1 ? std::nullopt : std::optional(Socket(handle));
+}
+
+bool Socket::wait(bool for_writing, const Patience& patience) const {
+    const auto start = std::chrono::steady_clock::now();
     for (;;) {
-        const auto left = std::chrono::ceil<std::chrono::milliseconds>(
-            deadline_ - std::chrono::steady_clock::now());
-        if (left.count() <= 0) return false;
         pollfd request{Handle(handle_), short(for_writing ? POLLOUT : POLLIN), 0};
-        if (poll_one(request, int(left.count())) > 0) return true;
+        if (poll_one(request, /*milliseconds=*/patience ? 100 : -1) > 0) return true;
+        if (patience && !patience(std::chrono::steady_clock::now() - start)) return false;
     }
 }
 
-bool Socket::send(const void* data, size_t size) {
+bool Socket::send(const void* data, size_t size, const Patience& patience) {
     for (const char *next = static_cast<const char*>(data), *end = next + size; next < end;) {
-        if (!wait(/*for_writing=*/true)) return false;
         const auto count = ::send(Handle(handle_), next, int(end - next), kSendFlags);
-        if (count <= 0) return false;
-        next += count;
-    }
-    return true;
-}
-
-bool Socket::receive(void* data, size_t size) {
-    for (char *next = static_cast<char*>(data), *end = next + size; next < end;) {
-        if (!wait(/*for_writing=*/false)) return false;
-        const auto count = recv(Handle(handle_), next, int(end - next), 0);
-        if (count <= 0) return false;
-        next += count;
-    }
-    return true;
-}
-
-bool Socket::hang_up() {
-    shutdown(Handle(handle_), kSending);
-    return wait(/*for_writing=*/false);
-}
-
-void keep_alive([[maybe_unused]] const Address& address) {
-#ifndef _WIN32
-#ifdef __APPLE__
-    constexpr int kIdleOption = TCP_KEEPALIVE;
-#else
-    constexpr int kIdleOption = TCP_KEEPIDLE;
-#endif
-    // New descriptors take the lowest free number.
-    constexpr long kMostDescriptors = 1 << 14;
-    const sockaddr_in wanted = native(address);
-    for (int handle = 0; handle < kMostDescriptors; ++handle) {
-        sockaddr_in peer{};
-        socklen_t size = sizeof peer;
-        if (getpeername(handle, reinterpret_cast<sockaddr*>(&peer), &size) != 0 ||
-            peer.sin_family != AF_INET || peer.sin_port != wanted.sin_port ||
-            peer.sin_addr.s_addr != wanted.sin_addr.s_addr) {
-            continue;
+        if (count > 0) {
+            next += count;
+        } else if (last_error() != kWouldBlock || !wait(/*for_writing=*/true, patience)) {
+            return false;
         }
-        const auto set = [handle](int level, int option, int value) {
-            setsockopt(handle, level, option, &value, sizeof value);
-        };
-        set(SOL_SOCKET, SO_KEEPALIVE, 1);
-        set(IPPROTO_TCP, kIdleOption, /*seconds=*/20);
-        set(IPPROTO_TCP, TCP_KEEPINTVL, /*seconds=*/5);
-        set(IPPROTO_TCP, TCP_KEEPCNT, 6);
     }
-#endif
+    return true;
+}
+
+bool Socket::receive(void* data, size_t size, const Patience& patience) {
+    for (char *next = static_cast<char*>(data), *end = next + size; next < end;) {
+        const auto count = recv(Handle(handle_), next, int(end - next), 0);
+        if (count > 0) {
+            next += count;
+        } else if (count == 0 || last_error() != kWouldBlock ||
+                   !wait(/*for_writing=*/false, patience)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool Socket::hang_up(const Patience& patience) {
+    shutdown(Handle(handle_), kSending);
+    return wait(/*for_writing=*/false, patience);
+}
+
+void Socket::keep_alive() {
+    set(SOL_SOCKET, SO_KEEPALIVE, 1);
+    set(IPPROTO_TCP, kIdleOption, /*seconds=*/20);
+    set(IPPROTO_TCP, TCP_KEEPINTVL, /*seconds=*/5);
+    set(IPPROTO_TCP, TCP_KEEPCNT, 6);
+}
+
+void Socket::set(int level, int option, int value) {
+    setsockopt(Handle(handle_), level, option, reinterpret_cast<const char*>(&value), sizeof value);
 }
 
 }  // namespace qn

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/parallel.h"
+#include "base/rpc.h"
 #include "model/draft_file.h"
 
 namespace qn {
@@ -70,6 +71,7 @@ Model::Model(const GgufFile& file, const GgufFile* draft, const qn_model_options
       fingerprinter_(config_, blueprint_.recipes),
       memory_(blueprint_.recipes, placement_, std::max(1, options.context.n_threads),
               [&](uint64_t done, uint64_t total) {
+                  check_servers();
                   if (options.progress && !options.progress(done, total, options.user)) {
                       throw Error(QN_CANCELLED, "Loading was cancelled.");
                   }
@@ -77,6 +79,11 @@ Model::Model(const GgufFile& file, const GgufFile* draft, const qn_model_options
       watch_(memory_.mapped_files(), fingerprinter_) {
     // Files that were copied whole are of no concern after this.
     FileWatch(files_of(blueprint_.recipes), fingerprinter_).check();
+    // Uploads have no reply, but a question has.
+    for (const Device& stage : stages_) {
+        if (stage.connection) stage.free_bytes();
+    }
+    check_servers();
     for (const Recipe& recipe : blueprint_.recipes) {
         weight_devices_[recipe.tensor] = &placement_.device_of(recipe);
     }
@@ -121,6 +128,13 @@ uint64_t Model::state_bytes() const {
     return n_delta * (conv_state_bytes(config_) + recurrent_state_bytes(config_));
 }
 
-void Model::check_weights() const { watch_.check(); }
+void Model::check_servers() const {
+    for (const Device* device : placement_.layers) require_connected(*device);
+}
+
+void Model::check_weights() const {
+    check_servers();
+    watch_.check();
+}
 
 }  // namespace qn

@@ -41,6 +41,8 @@ public:
     void check_weights() const;
 
 private:
+    void check_servers() const;
+
     Config config_;
     Blueprint blueprint_;
     qn_kernels kernels_;

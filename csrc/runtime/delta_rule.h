@@ -22,9 +22,9 @@ public:
     void read(qn_delta_operand which, float* data, size_t count) const;
     void run(int repeats);
     std::string report() const;
+    const Device& device() const { return *engine_.backends().front().device; }
 
 private:
-    const Device& device() const { return *engine_.backends().front().device; }
     Tensor operand(qn_delta_operand which) const;
     void lend(Tensor tensor, void* address) const;
     Tensor deliver(Builder& builder, Tensor result, void* address) const;

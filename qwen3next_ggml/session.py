@@ -114,7 +114,9 @@ class Session(TextSource):
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Replaces the state with a saved one, and returns the metadata saved with it."""
         with self._lock:
-            return session_file.load(self._change(), self._prompter.model.fingerprint_v1(), Path(path))
+            return session_file.load(
+                self._change(), self._prompter.model.fingerprint_v1(), Path(path)
+            )
 
     def generate(self, prompt: Prompt, **options: "Unpack[Options]") -> Reply:
         with self._lock:

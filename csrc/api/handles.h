@@ -35,8 +35,8 @@ qn_status guarded(const Body& body) noexcept {
     }
 }
 
-// When a file is overwritten or a server is lost, `body` still runs to its end, on nonsense. The loss
-// that `check` then throws replaces its result, or whatever error the nonsense caused.
+// When a file is overwritten or a server is lost, `body` still runs to its end, on nonsense. The
+// loss that `check` then throws replaces its result, or whatever error the nonsense caused.
 template <class Body, class Check>
 qn_status guarded_then(const Body& body, const Check& check) noexcept {
     const qn_status status = guarded(body), loss = guarded(check);

@@ -47,7 +47,8 @@ void on_bus_error(int number, siginfo_t* info, void* context) {
         if (uintptr_t(info->si_addr) - start >= size) continue;
         entry->sprung = true;
         const int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-        if (mmap(reinterpret_cast<void*>(start), size, PROT_READ, flags, -1, 0) != MAP_FAILED) return;
+        if (mmap(reinterpret_cast<void*>(start), size, PROT_READ, flags, -1, 0) != MAP_FAILED)
+            return;
     }
     if (previous.sa_flags & SA_SIGINFO) return previous.sa_sigaction(number, info, context);
     sigaction(number, &previous, nullptr);

@@ -1,6 +1,6 @@
-// Reading a mapped page that its file no longer has, or that the disk cannot deliver, is a SIGBUS on
-// whichever thread does it. Within a trap's range it instead turns the whole range to zeros, so the
-// work under way runs to its end, and its caller can report the failure.
+// Reading a mapped page that its file no longer has, or that the disk cannot deliver, is a SIGBUS
+// on whichever thread does it. Within a trap's range it instead turns the whole range to zeros, so
+// the work under way runs to its end, and its caller can report the failure.
 #pragma once
 
 #include <cstddef>

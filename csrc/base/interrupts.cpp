@@ -20,7 +20,9 @@ BOOL WINAPI on_interrupt(DWORD event) {
     return FALSE;
 }
 
-void listen() { [[maybe_unused]] static const BOOL done = SetConsoleCtrlHandler(on_interrupt, TRUE); }
+void listen() {
+    [[maybe_unused]] static const BOOL done = SetConsoleCtrlHandler(on_interrupt, TRUE);
+}
 
 #else
 

@@ -122,7 +122,8 @@ std::shared_ptr<const RpcConnection> connect(ggml_backend_reg_t rpc, const Addre
         if (connection->relay->loss() == rpc::Relay::Loss::none) return connection;
     }
 
-    const auto relay = greet(address, deadline + (std::chrono::steady_clock::now() - started), timeout);
+    const auto relay =
+        greet(address, deadline + (std::chrono::steady_clock::now() - started), timeout);
     rpc::Relay::start(relay);
     // ggml keeps for ever what it learns of an endpoint, and ignores what follows the port.
     const std::string name = join(kLoopback, ':', relay->port(), " #", ++n_relays);

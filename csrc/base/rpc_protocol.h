@@ -1,6 +1,7 @@
 // What we know of ggml's RPC protocol, whose version a server must match exactly.
 //
-// A request is a command, a size and that many bytes. Some have a reply: a size and that many bytes.
+// A request is a command, a size and that many bytes. Some have a reply: a size and that many
+// bytes.
 #pragma once
 
 #include <array>

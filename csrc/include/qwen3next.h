@@ -115,8 +115,8 @@ typedef struct {
     int32_t n_layer;
     int32_t n_embd;
     int32_t n_ctx_train;
-    int32_t n_gpu_layers; /* resolved */
-    int32_t n_cpu_moe;    /* resolved */
+    int32_t n_gpu_layers;      /* resolved */
+    int32_t n_cpu_moe;         /* resolved */
     bool has_prediction_block; /* one was loaded */
     bool has_tokenizer;
     int32_t bos_token; /* -1 if none */

@@ -282,7 +282,8 @@ private:
         }
         Tensor tensor = ggml_new_tensor_3d(out_.ctx.get(), as_floats ? GGML_TYPE_F32 : first.type,
                                            first.ne[0], n_rows, first.ne[2]);
-        out_.recipes.push_back({ggml_set_name(tensor, first.name.c_str()), rows, layer_, false, predicts_});
+        out_.recipes.push_back(
+            {ggml_set_name(tensor, first.name.c_str()), rows, layer_, false, predicts_});
         return tensor;
     }
 

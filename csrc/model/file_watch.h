@@ -15,8 +15,8 @@ public:
     FileWatch(const std::set<const MappedFile*>& files, const Fingerprinter& fingerprinter);
 
     // Throws if a file's contents have changed since it was opened, and from then on always. It
-    // costs one fstat for each file. The system stamps a file before it writes, so whatever was read
-    // before a call that returns was sound.
+    // costs one fstat for each file. The system stamps a file before it writes, so whatever was
+    // read before a call that returns was sound.
     void check() const;
 
 private:

@@ -50,7 +50,8 @@ void add_settings(Hash& hash, const Config& config) {
     static_assert(sizeof(RopeScaling) == 16, "a new setting belongs in the fingerprint");
     const DeltaHeads& delta = config.delta;
     const AttentionHeads& attention = config.attention;
-    const RopeScaling rope = attention.rope_scaling.active() ? attention.rope_scaling : RopeScaling{};
+    const RopeScaling rope =
+        attention.rope_scaling.active() ? attention.rope_scaling : RopeScaling{};
     hash.add(config.eps, config.n_expert_used);
     for (const bool is_delta : config.is_delta) hash.add(is_delta);
     hash.add(delta.n_key, delta.n_value, delta.key_dim, delta.value_dim, delta.tiled);
@@ -73,7 +74,8 @@ void add_weights(Hash& hash, const Recipes& recipes, const std::atomic<bool>& ca
         sample.resize(count * ggml_row_size(tensor->type, tensor->ne[0]));
         for (int64_t i = 0; i < n_matrices * n_places; ++i) {
             if (cancelled) throw Error(QN_CANCELLED, "The model was closed.");
-            const int64_t first = n_places > 1 ? spare * i / (n_places - 1) : i * n_rows + spare / 2;
+            const int64_t first =
+                n_places > 1 ? spare * i / (n_places - 1) : i * n_rows + spare / 2;
             recipe->read(first, count, sample.data());
             hash.add_bytes(sample.data(), sample.size());
         }

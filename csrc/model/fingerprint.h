@@ -1,6 +1,6 @@
 // Hashes that tell whether saved state belongs to a model. They read the weights as the loader
-// presents them, so devices, shards and repairs make no difference. Session files hold them: neither
-// the hashes nor what they are fed may change.
+// presents them, so devices, shards and repairs make no difference. Session files hold them:
+// neither the hashes nor what they are fed may change.
 #pragma once
 
 #include <atomic>

@@ -94,7 +94,9 @@ MappedFile::Handle::~Handle() {
 }
 
 void MappedFile::Unmap::operator()(const char* data) const { UnmapViewOfFile(data); }
-void MappedFile::read(const char* from, size_t size, char* out) const { std::memcpy(out, from, size); }
+void MappedFile::read(const char* from, size_t size, char* out) const {
+    std::memcpy(out, from, size);
+}
 std::optional<FileStamp> MappedFile::stamp() const { return first_stamp_; }
 size_t MappedFile::page_size() { return 4096; }
 void MappedFile::map_if_cached(const char*, size_t) {}
@@ -119,11 +121,14 @@ MappedFile::Handle::~Handle() {
     if (value != -1) close(int(value));
 }
 
-void MappedFile::Unmap::operator()(const char* data) const { munmap(const_cast<char*>(data), size); }
+void MappedFile::Unmap::operator()(const char* data) const {
+    munmap(const_cast<char*>(data), size);
+}
 
 void MappedFile::read(const char* from, size_t size, char* out) const {
     for (size_t done = 0; done < size;) {
-        const ssize_t count = pread(int(handle_.value), out + done, size - done, from + done - data());
+        const ssize_t count =
+            pread(int(handle_.value), out + done, size - done, from + done - data());
         if (count < 0 && errno == EINTR) continue;
         if (count <= 0) throw changed_error();
         done += count;

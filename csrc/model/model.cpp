@@ -109,7 +109,8 @@ void Model::embed(const int32_t* tokens, int count, float* out, int n_threads) c
     look_up(weights().embedding, tokens, count, out, n_threads);
 }
 
-void Model::embed_for_prediction(const int32_t* tokens, int count, float* out, int n_threads) const {
+void Model::embed_for_prediction(const int32_t* tokens, int count, float* out,
+                                 int n_threads) const {
     look_up(weights().prediction.value().embedding, tokens, count, out, n_threads);
 }
 

@@ -14,8 +14,8 @@ struct AddressRange {
 };
 
 // The fewest ranges, in order and each starting on a page, that hold these weights and no page
-// without one. Metal wires all that it is given, and counts it against the GPU's share of memory, so
-// one range over a whole file would pin the experts that were meant to stay with the CPU.
+// without one. Metal wires all that it is given, and counts it against the GPU's share of memory,
+// so one range over a whole file would pin the experts that were meant to stay with the CPU.
 inline std::vector<AddressRange> page_ranges(std::vector<AddressRange> weights, uintptr_t page) {
     std::sort(weights.begin(), weights.end(), [](auto& a, auto& b) { return a.first < b.first; });
     std::vector<AddressRange> ranges;

@@ -126,8 +126,8 @@ bool Placement::has_experts_in_ram(size_t layer) const {
 }
 
 const Device& Placement::device_of(const Recipe& recipe) const {
-    const bool in_ram =
-        recipe.layer == Recipe::kEmbeddingLayer || (recipe.routed && has_experts_in_ram(recipe.layer));
+    const bool in_ram = recipe.layer == Recipe::kEmbeddingLayer ||
+                        (recipe.routed && has_experts_in_ram(recipe.layer));
     return in_ram ? cpu_device() : *layers[recipe.layer];
 }
 

@@ -8,7 +8,8 @@ namespace {
 
 // `fetch(tensor, address, size)` says where to find those bytes of the mapping.
 template <class Fetch>
-void assemble(const Recipe& recipe, int64_t first_row, int64_t n_rows, char* out, const Fetch& fetch) {
+void assemble(const Recipe& recipe, int64_t first_row, int64_t n_rows, char* out,
+              const Fetch& fetch) {
     const Tensor tensor = recipe.tensor;
     const size_t row_bytes = ggml_row_size(tensor->type, tensor->ne[0]);
     for (int64_t at = first_row, end = first_row + n_rows; at < end;) {
@@ -47,11 +48,12 @@ void Recipe::gather(int64_t first_row, int64_t n_rows, char* out) const {
 
 void Recipe::read(int64_t first_row, int64_t n_rows, char* out) const {
     std::vector<char> stored;
-    assemble(*this, first_row, n_rows, out, [&](const FileTensor& from, const char* in, size_t size) {
-        stored.resize(size);
-        from.shard->read(in, size, stored.data());
-        return stored.data();
-    });
+    assemble(*this, first_row, n_rows, out,
+             [&](const FileTensor& from, const char* in, size_t size) {
+                 stored.resize(size);
+                 from.shard->read(in, size, stored.data());
+                 return stored.data();
+             });
 }
 
 std::set<const MappedFile*> files_of(const std::vector<Recipe>& recipes) {

@@ -107,11 +107,12 @@ struct Layer {
     std::variant<ExpertWeights, DenseWeights> feed_forward;
 };
 
-// Guesses token p + 1 from token p and the trunk's hidden state h[p - 1], taken after its output norm:
+// Guesses token p + 1 from token p and the trunk's hidden state h[p - 1], taken after its output
+// norm:
 //   u = layer(eh_proj concat(embedding_norm(embedding[token]), hidden_norm(h)))
 //   logits = head head_norm(u)
-// It lies on the output's device, but for the embedding, and for routed experts that follow the last
-// layer's into RAM. `embedding`, `head_norm` and `head` may be the trunk's very tensors.
+// It lies on the output's device, but for the embedding, and for routed experts that follow the
+// last layer's into RAM. `embedding`, `head_norm` and `head` may be the trunk's very tensors.
 struct PredictionBlock {
     Tensor embedding;  // [n_embd, n_vocab], always in RAM
     Norm embedding_norm, hidden_norm;

@@ -158,6 +158,14 @@ class _Scope:
         stored = self.tensors[self.prefix + name + suffix]
         return Matrix(stored.type, np.atleast_2d(stored.rows))
 
+    def parts(self, merged: str, **sizes: int) -> list[Matrix]:
+        """The matrices with these names and numbers of rows, or those rows of the `merged` one."""
+        if not self.has(merged):
+            return [self.matrix(name) for name in sizes]
+        whole = self.matrix(merged)
+        cuts = np.cumsum(list(sizes.values()))[:-1]
+        return [Matrix(whole.type, rows) for rows in np.split(whole.rows, cuts, axis=-2)]
+
     def vector(self, name: str, suffix: str = ".weight") -> Array:
         return self.matrix(name, suffix).values().ravel()
 
@@ -165,7 +173,11 @@ class _Scope:
         return Norm(self.vector(name), self.key("attention.layer_norm_rms_epsilon"))
 
     def mlp(self, suffix: str) -> Mlp:
-        return Mlp(*(self.matrix(f"ffn_{part}{suffix}") for part in ("gate", "up", "down")))
+        down = self.matrix(f"ffn_down{suffix}")
+        width = Stored(down.type, down.rows).shape[0]
+        halves = {f"ffn_{part}{suffix}": width for part in ("gate", "up")}
+        gate, up = self.parts(f"ffn_gate_up{suffix}", **halves)
+        return Mlp(gate, up, down)
 
     def first(self, *names: str) -> str:
         return next(filter(self.has, names))
@@ -197,14 +209,18 @@ class _Scope:
             beta, alpha = (self.matrix("ssm_ba")[rows[:, i].ravel()] for i in range(2))
         else:
             key_head = [j % n_key for j in range(n_value)]
-            beta, alpha = self.matrix("ssm_beta"), self.matrix("ssm_alpha")
+            beta, alpha = self.parts("ssm_beta_alpha", ssm_beta=n_value, ssm_alpha=n_value)
+        conv = self.matrix("ssm_conv1d").values()
+        qkv, z = self.parts(
+            "attn_qkv_gate", attn_qkv=len(conv), attn_gate=self.key("ssm.inner_size")
+        )
         return DeltaWeights(
             norm=self.norm("attn_norm"),
-            qkv=self.matrix("attn_qkv"),
-            z=self.matrix("attn_gate"),
+            qkv=qkv,
+            z=z,
             beta=beta,
             alpha=alpha,
-            conv=self.matrix("ssm_conv1d").values(),
+            conv=conv,
             a=self.vector("ssm_a", ""),
             dt=self.vector("ssm_dt", ".bias"),
             out_norm=self.norm("ssm_norm"),
@@ -214,15 +230,18 @@ class _Scope:
         )
 
     def attention(self) -> AttentionWeights:
+        dim = self.key("attention.key_length")
+        q, kv = (dim * self.key(f"attention.head_count{kind}") for kind in ("", "_kv"))
+        q_gate, k, v = self.parts("attn_qkv", attn_q=2 * q, attn_k=kv, attn_v=kv)
         return AttentionWeights(
             norm=self.norm("attn_norm"),
-            q_gate=self.matrix("attn_q"),
-            k=self.matrix("attn_k"),
-            v=self.matrix("attn_v"),
+            q_gate=q_gate,
+            k=k,
+            v=v,
             q_norm=self.norm("attn_q_norm"),
             k_norm=self.norm("attn_k_norm"),
             out=self.matrix("attn_output"),
-            dim=self.key("attention.key_length"),
+            dim=dim,
             rope_dim=self.key("rope.dimension_count"),
             rope_base=self.key("rope.freq_base"),
         )

@@ -21,13 +21,13 @@ def free_port():
 
 
 @contextlib.contextmanager
-def rpc_server():
+def rpc_server(port=None):
     """Yields its endpoint and its process."""
     site = Path(importlib.util.find_spec("llama_cpp").origin).parents[1]
     program = shutil.which("ggml-rpc-server", path=site / "bin")
     if not program:
         pytest.skip("ggml-rpc-server is absent: docs/backends.md says how to install it")
-    port = free_port()
+    port = port or free_port()
     libraries = dict.fromkeys(["LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"], str(site / "lib"))
     with subprocess.Popen(
         [program, "-H", LOOPBACK, "-p", str(port), "-t", "1", "-d", "CPU"],

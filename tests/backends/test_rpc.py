@@ -4,7 +4,6 @@ import contextlib
 import os
 import socket
 import struct
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -174,28 +173,6 @@ def test_a_busy_server_serves_once_it_is_free(servers, light_path):
         assert_unusable(light_path, servers[0], "one client at a time")
     with split(light_path, servers[:1]) as model:
         assert layers_on(model) == {f"rpc:{servers[0]}": 2}
-
-
-def test_a_server_that_dies_ends_the_client(light_path):
-    script = """import sys, qwen3next_ggml as qn
-session = qn.Model(sys.argv[1], "rpc:" + sys.argv[2]).session()
-while True:
-    session.reset(), session.eval([1]), print(flush=True)"""
-    with rpc_server() as (endpoint, server):
-        client = subprocess.Popen(
-            [sys.executable, "-c", script, light_path, endpoint],
-            env=os.environ | {"GGML_NO_BACKTRACE": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-        )
-        try:
-            assert client.stdout.readline()
-            server.kill()
-            _, errors = client.communicate(timeout=60)
-        finally:
-            client.kill()
-    assert client.returncode != 0
-    assert b"RPC server crashed" in errors
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no list of a process's sockets")

@@ -16,8 +16,9 @@ from qwen3next_ggml.gguf.reader import read_model
 from qwen3next_ggml.selftest import reference
 from qwen3next_ggml.selftest.weights import load_weights
 
-from ..engines import peer_logits
+from ..engines import open_native, peer_logits
 from ..models import make_model, random_tokens
+from ..selftest.peer_block import peer_draft_logits
 
 NARROW = {
     "width": 256,
@@ -88,6 +89,20 @@ def test_llama_cpp_runs_it_close_to_the_reference(options):
     exact = reference.Model(load_weights(path)).eval(tokens)
     assert 1.5 < exact.std() < 2.5
     assert np.abs(peer_logits(path, tokens) - exact).mean() < 0.1 * exact.std()
+
+
+@pytest.mark.usefixtures("narrow")
+@pytest.mark.parametrize(("layers", "shapes"), [(4, "80b"), (10, "35b"), (8, "27b")])
+def test_llama_cpp_runs_its_prediction_block(layers, shapes):
+    path, tokens = synthetic_model(layers, shapes, prediction_block=True), random_tokens(8)
+    assert gguf.check(path) == []
+    with open_native(path, load_draft=True) as model:
+        assert model.info.has_prediction_block and model.info.n_layer == layers
+    block = reference.PredictionBlock(load_weights(path).prediction)
+    previous = np.random.default_rng(0).normal(size=(8, NARROW["width"]))
+    exact = block.weights.head(block.hidden(tokens, previous))
+    assert 1.5 < exact.std() < 2.5
+    assert np.abs(peer_draft_logits(path, tokens, previous) - exact).mean() < 0.1 * exact.std()
 
 
 @pytest.mark.usefixtures("narrow")

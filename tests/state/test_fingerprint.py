@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from qwen3next_ggml.gguf.layout import ARCHITECTURES
-from qwen3next_ggml.selftest.files import Stored, map_file
+from qwen3next_ggml.gguf.reader import read_model
+from qwen3next_ggml.selftest.files import Stored
 
 from ..engine.test_loader import narrow
 from ..engines import open_native
@@ -26,7 +27,11 @@ def patterned(architecture):
 
 
 # Session files hold these. The first of each pair is what release 0.1 computes.
-STORED = {}
+STORED = {
+    "qwen3next": (0xBB347DBAD9F0CCA7, 0x230A669FAC40B686),
+    "qwen35moe": (0xE6130C9E7C85B303, 0xCF464E5E304EDBC2),
+    "qwen35": (0xEBDA31A428F350F3, 0x80CA34DAAFC983CF),
+}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -66,9 +71,9 @@ def changes(path, places):
     """The fingerprint of a file, and then after flipping a bit at each index of a tensor."""
     content, found = np.memmap(path, mode="r+"), [fingerprint(path)]
     for name, index in places:
-        rows = map_file(path)[1][name].rows
-        start = rows.ctypes.data - rows.base.ctypes.data
-        content[start : start + rows.size].reshape(rows.shape)[index] ^= 1
+        stored = read_model(path).tensors[name]
+        rows = content[stored.start : stored.start + stored.size]
+        rows.reshape(*stored.shape[:0:-1], -1)[index] ^= 1
         found.append(fingerprint(path))
     return found
 

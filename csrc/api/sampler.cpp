@@ -23,7 +23,7 @@ qn_status qn_sampler_mask(qn_sampler* s, const uint32_t* words, size_t count) {
 }
 
 qn_status qn_sample(qn_sampler* s, qn_context* c, int32_t row, int32_t* token) {
-    return guarded([&] { *token = s->sampler.sample(c->context.logits(), row); });
+    return guarded(*c->loaded, [&] { *token = s->sampler.sample(c->context.logits(), row); });
 }
 
 size_t qn_sampler_logprobs(qn_sampler* s, qn_token_value* values) {

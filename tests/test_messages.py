@@ -4,7 +4,6 @@ import copy
 import json
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -241,12 +240,25 @@ def test_a_late_system_message_writes_no_control_token(model):
     assert session.tokens.count(*model.tokenize("<|im_end|>")) == 2
 
 
-def test_reported_conversations_with_a_published_template(tiny_path):
-    cases = Path(tiny_path).parents[1] / "cases" / "conversations.jsonl"
-    agent = tiny_path.with_name("agent-bf16.gguf")
-    if not cases.exists() or not agent.exists():
-        pytest.skip(f"{cases.name} or {agent.name} is absent")
-    with qn.Model(agent, "cpu", n_ctx=64) as model:
+@pytest.mark.parametrize("thinking", [True, False])
+def test_an_appended_reply_renders_as_it_was_generated(agent_path, thinking):
+    fields = {"path": {"type": "string"}, "count": {"type": "integer"}}
+    function = {"name": "read_file", "parameters": {"type": "object", "properties": fields}}
+    options = {"tools": [{"type": "function", "function": function}], "enable_thinking": thinking}
+    messages = [user("Call read_file with path=notes.txt and count=3.")]
+    with qn.Model(agent_path, "cpu", n_threads=1, n_ctx=2048) as model:
+        prompt = model.render_chat(messages, **options)
+        reply = model.chat(messages, temperature=0, max_tokens=200, **options)
+        assert reply.tool_calls
+        messages += [reply.message, result("Seven."), system("Be brief.")]
+        assert model.render_chat(messages, **options).startswith(f"{prompt}{reply.text}<|im_end|>")
+
+
+def test_reported_conversations_with_a_published_template(agent_path):
+    cases = agent_path.parents[1] / "cases" / "conversations.jsonl"
+    if not cases.exists():
+        pytest.skip(f"{cases.name} is absent")
+    with qn.Model(agent_path, "cpu", n_ctx=64) as model:
         for case in map(json.loads, cases.read_text().splitlines()):
             if "refused" in case:
                 with pytest.raises(ValueError, match=case["refused"]):

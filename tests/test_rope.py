@@ -41,3 +41,12 @@ def test_overrides_act_as_the_files_keys_do(tmp_path, keys, overrides, same_as):
 def test_a_wrong_override_is_named(light_path, overrides, words):
     with pytest.raises((TypeError, ValueError), match=words):
         qn.Model(light_path, "cpu", rope_scaling=overrides)
+
+
+def test_a_session_file_is_bound_to_the_overrides(light_path, model, tmp_path):
+    session = model.session()
+    session.eval(random_tokens(4))
+    session.save(tmp_path / "s")
+    scaled = qn.Model(light_path, "cpu", n_ctx=64, rope_scaling=YARN)
+    with scaled, pytest.raises(qn.SessionFileError):
+        scaled.session().load(tmp_path / "s")

@@ -48,6 +48,7 @@ def test_a_stop_string_ends_a_reply(model):
     stop = text[10:14]
     reply = model.generate("abc", stop=["never this", stop], **options)
     assert (reply.text, reply.finish_reason) == (text[: text.index(stop)], "stop")
+    assert reply.stop_string == stop
 
 
 def test_a_reply_ends_with_the_context(model):

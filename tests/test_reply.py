@@ -1,3 +1,5 @@
+import tracemalloc
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -30,3 +32,16 @@ def test_only_what_is_uncertain_is_held_back():
     builder = TextBuilder("END")
     assert [builder.add(data) for data in (b"aE", b"N", b"x\xc3", b"\xa9")] == ["a", "", "ENx", "é"]
     assert builder.add(b"\xc3", final=True) == "\ufffd"
+
+
+def test_a_long_stop_string_takes_little_memory():
+    stop = "ab" * 25_000 + "c"
+    tracemalloc.start()
+    try:
+        builder = TextBuilder(stop)
+        pieces = [builder.add(b"ab" * 50) for _ in range(510)] + [builder.add(b"c")]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert ("".join(pieces), builder.stop_string) == ("ab" * 500, stop)
+    assert peak < 10 * len(stop)

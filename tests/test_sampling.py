@@ -80,7 +80,9 @@ def test_logprobs_are_the_models_own(device_model, count):
     assert [event.token for event in events] == stream.reply.tokens
     for index, event in enumerate(events):
         want = log_softmax(fresh_logits(device_model, PROMPT + stream.reply.tokens[:index]))
-        assert [top.logprob for top in event.top] == pytest.approx(-np.sort(-want)[:count], abs=0.01)
+        assert [top.logprob for top in event.top] == pytest.approx(
+            -np.sort(-want)[:count], abs=0.01
+        )
         for entry in (event, *event.top):
             assert entry.logprob == pytest.approx(want[entry.token], abs=0.01)
             assert entry.data.decode(errors="replace") == device_model.detokenize([entry.token])

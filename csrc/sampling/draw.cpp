@@ -1,21 +1,10 @@
 #include "sampling/draw.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/error.h"
 
 namespace qn {
-namespace {
-
-// gumbel(u) <= -log(u), which u's exponent bounds without a logarithm.
-float gumbel_bound(float uniform) {
-    int32_t bits;
-    std::memcpy(&bits, &uniform, sizeof bits);
-    return 0.6932f * float(127 - (bits >> 23));
-}
-
-}  // namespace
 
 void keep_best(std::vector<Candidate>& tokens, size_t count) {
     if (tokens.size() <= count) return;
@@ -24,44 +13,31 @@ void keep_best(std::vector<Candidate>& tokens, size_t count) {
     tokens.resize(count);
 }
 
-Pool::Pool(const std::vector<Candidate>& tokens, const Rule& rule)
-    : tokens_(tokens), rule_(rule), best_(-INFINITY) {
-    for (const Candidate& c : tokens) best_ = std::max(best_, c.logit);
-    bar_ = best_ + std::log(rule.min_p);
+void Scale::offer(const Candidate& c, const Candidate& limit, Winner& leader) const {
+    if (c.logit < min_p_bar || c.logit == -INFINITY || !is_better(c, limit)) return;
+    const float mine = score(c);
+    if (mine > leader.score || (mine == leader.score && c.token < leader.candidate.token))
+        leader = {c, mine};
 }
 
-float Pool::score(const Candidate& c) const {
-    return (c.logit - best_) * rule_.draw.coldness + gumbel(uniform_of(rule_.draw.key, c.token));
-}
+Pool::Pool(const std::vector<Candidate>& tokens, const Rule& rule)
+    : Scale(std::min_element(tokens.begin(), tokens.end(), is_better)->logit, rule),
+      tokens_(tokens) {}
 
 double Pool::mass_above(const Candidate& limit) const {
     double mass = 0;
     for (const Candidate& c : tokens_) {
-        if (is_better(c, limit)) mass += std::exp(c.logit - best_);
+        if (is_better(c, limit)) mass += std::exp(c.logit - best);
     }
     return mass;
 }
 
-Pool::Winner Pool::best_scored_above(const Candidate& limit) const {
-    Candidate leader{};
-    float lead = -INFINITY;
+Winner Pool::leader_above(const Candidate& limit) const {
+    Winner leader;
     for (const Candidate& c : tokens_) {
-        if (c.logit < bar_ || !is_better(c, limit)) continue;
-        const float height = (c.logit - best_) * rule_.draw.coldness;
-        if (height + gumbel_bound(uniform_of(rule_.draw.key, c.token)) < lead) continue;
-        const float mine = score(c);
-        if (mine > lead || (mine == lead && c.token < leader.token)) leader = c, lead = mine;
+        if (may_reach(c, leader.score)) offer(c, limit, leader);
     }
-    return {leader, lead, rule_.top_p < 1 ? mass_above(leader) : 0};
-}
-
-// A leader outside the nucleus rules out all below it too. At the usual top-p that is rare, and
-// each retry leaves a random share of the field, so nothing is ever sorted.
-Pool::Winner Pool::draw(double total) const {
-    Winner winner = best_scored_above({INT32_MAX, -INFINITY});
-    while (winner.mass_above > 0 && winner.mass_above >= rule_.top_p * total)
-        winner = best_scored_above(winner.candidate);
-    return winner;
+    return leader;
 }
 
 int32_t choose_among(std::vector<Candidate>& tokens, const Rule& rule) {
@@ -70,7 +46,7 @@ int32_t choose_among(std::vector<Candidate>& tokens, const Rule& rule) {
     keep_best(tokens, rule.top_k);
     if (tokens.size() == 1) return tokens[0].token;
     const Pool pool(tokens, rule);
-    return pool.draw(rule.top_p < 1 ? pool.mass() : 0).candidate.token;
+    return draw(pool, rule.top_p, rule.top_p < 1 ? pool.mass() : 0).candidate.token;
 }
 
 }  // namespace qn

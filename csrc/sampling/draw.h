@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 #include <vector>
 
 #include "ops/candidates.h"
@@ -29,33 +30,62 @@ inline bool is_better(const Candidate& a, const Candidate& b) {
 // Keeps the `count` best. If any went, the worst of them comes last.
 void keep_best(std::vector<Candidate>& tokens, size_t count);
 
-// The first tokens of the ranking, in any order. A mass is exp(logit - the first one's).
-class Pool {
-public:
-    struct Winner {
-        Candidate candidate;
-        float score;
-        double mass_above;  // 0 without a top-p
-    };
+struct Winner {
+    Candidate candidate{INT32_MAX, -INFINITY};
+    float score = -INFINITY;
+    double mass_above = 0;  // 0 without a top-p
+};
 
+// Scores and masses count from the best logit: a mass is exp(logit - best).
+struct Scale {
+    Scale(float best_logit, const Rule& rule)
+        : best(best_logit), min_p_bar(best + std::log(rule.min_p)), draw(rule.draw) {}
+
+    float score(const Candidate& c) const {
+        return (c.logit - best) * draw.coldness + gumbel(uniform_of(draw.key, c.token));
+    }
+
+    // Rules out nearly every loser without a logarithm: gumbel(u) <= -log(u), which u's exponent
+    // bounds.
+    bool may_reach(const Candidate& c, float score) const {
+        const float uniform = uniform_of(draw.key, c.token);
+        int32_t bits;
+        std::memcpy(&bits, &uniform, sizeof bits);
+        return (c.logit - best) * draw.coldness + 0.6932f * float(127 - (bits >> 23)) >= score;
+    }
+
+    // Makes `c` the leader if it passes min-p, outranks `limit` and has the better score.
+    void offer(const Candidate& c, const Candidate& limit, Winner& leader) const;
+
+    float best, min_p_bar;
+    DrawRequest draw;
+};
+
+// The best scored of `field` that passes min-p, and has less than top_p of `total` above it.
+// A leader outside the nucleus rules out all below it too. At the usual top-p that is rare, and
+// each retry leaves a random share of the field, so nothing is ever sorted.
+template <class Field>
+Winner draw(const Field& field, float top_p, double total) {
+    Winner winner;
+    do {
+        winner = field.leader_above(winner.candidate);
+        if (top_p < 1) winner.mass_above = field.mass_above(winner.candidate);
+    } while (winner.mass_above > 0 && winner.mass_above >= top_p * total);
+    return winner;
+}
+
+// The first tokens of the ranking, in any order.
+class Pool : public Scale {
+public:
     // `tokens` is not empty, and must outlive the pool.
     Pool(const std::vector<Candidate>& tokens, const Rule& rule);
 
-    float best() const { return best_; }
-    float min_p_bar() const { return bar_; }
-    double mass() const { return mass_above({INT32_MAX, -INFINITY}); }
-    float score(const Candidate& candidate) const;
-
-    // Among those that pass min-p and have less than top_p of `total` above them.
-    Winner draw(double total) const;
+    double mass() const { return mass_above(Winner().candidate); }
+    double mass_above(const Candidate& limit) const;
+    Winner leader_above(const Candidate& limit) const;
 
 private:
-    double mass_above(const Candidate& candidate) const;
-    Winner best_scored_above(const Candidate& limit) const;
-
     const std::vector<Candidate>& tokens_;
-    const Rule& rule_;
-    float best_, bar_;
 };
 
 // The choice when `tokens` holds all that top-k keeps, and perhaps more.

@@ -52,7 +52,7 @@ public:
           pool_(pool),
           pool_size_(pool_size),
           pool_mass_(pool_mass),
-          floor_mass_(std::exp(double(summary.header.floor) - pool.best())),
+          floor_mass_(std::exp(double(summary.header.floor) - pool.best)),
           n_moved_(rule.adjustments.entries().size()),
           is_masked_(!rule.adjustments.mask().empty()) {}
 
@@ -76,8 +76,7 @@ public:
     // The best scored of the tokens that may be kept.
     Leader leader(const Bounds& total) const {
         const bool has_top_p = rule_.top_p < 1;
-        const double bar_depth =
-            (double(s_.header.floor) - pool_.min_p_bar()) / s_.header.bin_width;
+        const double bar_depth = (double(s_.header.floor) - pool_.min_p_bar) / s_.header.bin_width;
         Leader leader;
         walk([&](int b, const Place& before, const Place& after) {
             if (b - kEdgeError > bar_depth) return false;
@@ -92,7 +91,7 @@ public:
                           (!has_top_p || most(after.mass) < rule_.top_p * total.low)};
             return true;
         });
-        leader.score += (s_.header.floor - pool_.best()) * rule_.draw.coldness;
+        leader.score += (s_.header.floor - pool_.best) * rule_.draw.coldness;
         leader.is_kept = leader.is_kept && !rule_.adjustments.entries().count(leader.token) &&
                          rule_.adjustments.apply(leader.token, 0) == 0;
         return leader;
@@ -136,8 +135,8 @@ double most_mass_outside(const Summary& s, const Rule& rule, const Pool& pool, s
                          const Candidate& ceiling) {
     double raw = s.header.mass * (1 + kMassError);
     for (int i = 0; i < s.count; ++i) raw -= std::exp(s.candidates[i].logit - s.header.max);
-    raw *= std::exp(double(s.header.max) - pool.best());
-    const double each = std::exp(double(ceiling.logit) - pool.best());
+    raw *= std::exp(double(s.header.max) - pool.best);
+    const double each = std::exp(double(ceiling.logit) - pool.best);
     const size_t room = std::min(rule.top_k, size_t(s.n_vocab)) - pool_size;
     const size_t n_moved = rule.adjustments.entries().size() + (s.count - pool_size);
     return std::min(double(room) * each, raw + double(n_moved) * each);
@@ -177,18 +176,18 @@ std::optional<int32_t> Summary::choose(const Rule& rule) const {
             ? tail.total()
             : Bounds{mass, mass + most_mass_outside(*this, rule, pool, tokens.size(), ceiling)};
 
-    const Pool::Winner winner = pool.draw(total.high);
+    const Winner winner = draw(pool, rule.top_p, total.high);
     std::optional<int32_t> choice;
     if (winner.mass_above == 0 || winner.mass_above < rule.top_p * total.low)
         choice = winner.candidate.token;
     const bool nucleus_is_inside = rule.top_p < 1 && mass >= rule.top_p * total.high;
-    if (nucleus_is_inside || ceiling.logit < pool.min_p_bar()) return choice;
+    if (nucleus_is_inside || ceiling.logit < pool.min_p_bar) return choice;
     if (!has_bins) return std::nullopt;
 
     const Tail::Leader leader = tail.leader(total);
     const float lead = std::max(winner.score, leader.score);
     for (const Candidate& stray : strays) {
-        if (stray.logit >= pool.min_p_bar() && pool.score(stray) >= lead) return std::nullopt;
+        if (stray.logit >= pool.min_p_bar && pool.score(stray) >= lead) return std::nullopt;
     }
     if (winner.score > leader.score) return choice;
     return leader.is_kept ? std::optional(leader.token) : std::nullopt;

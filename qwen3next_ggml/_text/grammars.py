@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 from .._base import checks
 from . import call_grammar
+from .schemas import json_rule
 from .tools import Tool
 
 # Enough for indented JSON. Without a bound, a model denied its first choice may pad for ever.
@@ -147,7 +148,7 @@ def _response_schema(response_format: object) -> object:
 
 
 def _json_grammar(schema: object) -> str:
-    return f"start: {call_grammar.json_rule(schema, _FREE_LAYOUT)}"
+    return f"start: {json_rule(schema, _FREE_LAYOUT)}"
 
 
 def _from_gbnf(gbnf: str) -> str:

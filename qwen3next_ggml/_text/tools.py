@@ -71,7 +71,7 @@ class Tool:
             if any(text in (listed_values(branch) or ()) for branch in branches):
                 values[name] = text
             elif text.strip() or "string" in types or name in self.required:
-                values[name] = _typed(text, types)
+                values[name] = _typed(text, types, any(map(takes_any_text, branches)))
         return values
 
 
@@ -148,14 +148,19 @@ def _type_of(value: object) -> str:
     return names.get(type(value), "null")
 
 
-def _typed(text: str, types: frozenset[str]) -> Any:
+def takes_any_text(branch: Branch) -> bool:
+    limits = ("enum", "const", "pattern", "format", "minLength", "maxLength")
+    return "string" in types_of(branch) and not any(key in p for p in branch for key in limits)
+
+
+def _typed(text: str, types: frozenset[str], may_be_text: bool) -> Any:
     if types <= {"string"}:
         return text
     value = _value_of(text.strip())
     if value is _NOT_A_VALUE or (kind := _type_of(value)) == "string" or kind not in types:
         return text
     # Where text will do, a number must not lose its spelling: "1.10" may be a version.
-    if "string" in types and kind in ("integer", "number") and str(value) != text:
+    if may_be_text and kind in ("integer", "number") and str(value) != text:
         return text
     return int(value) if kind == "integer" and "number" not in types else value
 

@@ -40,7 +40,9 @@ def random_schema(random, is_object=False):
 
 
 def _value(random, depth):
-    kind = random.choice(["scalar"] * 3 + ["object", "array", "tuple", "union", "map"] * (depth > 0))
+    kind = random.choice(
+        ["scalar"] * 3 + ["object", "array", "tuple", "union", "map"] * (depth > 0)
+    )
     if kind == "object":
         return _object(random, depth - 1)
     if kind == "array":

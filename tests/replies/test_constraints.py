@@ -34,7 +34,7 @@ def model(tmp_path_factory):
     """It has a token for each of Qwen's tags."""
     draft = Draft.random(architecture="qwen35", heads=2, kv_heads=1, key_heads=1, value_heads=2)
     tokens, types, merges = (
-        list(draft.metadata[f"tokenizer.ggml.{key}"].value)
+        list(draft.metadata[f"tokenizer.ggml.{key}"].decode())
         for key in ("tokens", "token_type", "merges")
     )
     tokens[-7:-3], types[-7:-3] = TAGS, [TokenType.USER_DEFINED] * 4
@@ -52,8 +52,8 @@ def schema_format(schema):
 class Writer:
     """Takes the model's part in a generation."""
 
-    def __init__(self, model, messages=(user("a"),), **options):
-        self.generation = Generation(model._prompter, model._defaults, list(messages), options, 10**5)
+    def __init__(self, model, **options):
+        self.generation = Generation(model._prompter, model._defaults, [user("a")], options, 10**5)
         self.model = model
 
     def allows(self, token):
@@ -83,7 +83,9 @@ class Writer:
 
 
 def validate(value, schema):
-    jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).validate(value)
+    jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).validate(
+        value
+    )
 
 
 def test_every_finished_reply_meets_its_schema(model):
@@ -167,7 +169,9 @@ def test_gbnf(model, grammar, pattern):
 
 
 def test_gbnf_has_no_greedy_terminals(model):
-    assert Writer(model, grammar='root ::= word "a"\nword ::= [a-z]+').write(f"ba{END}") == f"ba{END}"
+    assert (
+        Writer(model, grammar='root ::= word "a"\nword ::= [a-z]+').write(f"ba{END}") == f"ba{END}"
+    )
 
 
 def test_reasoning_is_free_but_cannot_end_a_constrained_reply(model):
@@ -207,7 +211,9 @@ def test_a_budget_stops_guiding_once_the_reasoning_is_over(model):
     writer.write("a</think>")
     writer.generation.prepare()
     assert not writer.generation.is_guided
-    assert not Writer(model, tools=TOOLS, parallel_tool_calls=False, **THINKING).generation.is_guided
+    assert not Writer(
+        model, tools=TOOLS, parallel_tool_calls=False, **THINKING
+    ).generation.is_guided
 
 
 @pytest.mark.parametrize(("dialect", "write"), [(XML_DIALECT, xml), (JSON_DIALECT, as_json)])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from .._base import checks
 from .._native import Context
-from .._text.grammars import ConstraintOptions, Constraints
+from .._text.constraints import ConstraintOptions, Constraints
 from .._text.messages import Message, check_messages, plain
 from .._text.prompts import Prompt, Prompter, TemplateOptions, is_chat
 from .._text.replies import Expectations, ReplyParser

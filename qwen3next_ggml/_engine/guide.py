@@ -5,7 +5,8 @@ import re
 from collections import deque
 from collections.abc import Iterable
 
-from .._text.grammars import Grammar, reason_of
+from .._text.constraints import Grammar
+from .._text.grammars import reason_of
 from .._text.replies import END_THINK, THINK
 from .._text.vocabulary import Mask, Vocabulary
 from ..errors import Error

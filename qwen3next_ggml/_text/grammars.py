@@ -2,94 +2,66 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypedDict
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
-from .._base import checks
 from . import call_grammar
 from .schemas import json_rule
-from .tools import Tool
+from .tools import Schema, Tool
 
 # Enough for indented JSON. Without a bound, a model denied its first choice may pad for ever.
 _FREE_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 _BAD_INPUT = (ValueError, TypeError, RecursionError, OverflowError)
+_STACK_BYTES = 1 << 20  # what fits here also fits the threads that will use the grammar
 
 
-class ConstraintOptions(TypedDict, total=False):
-    """What a reply must look like. None is the same as leaving an option out."""
+def build(request: str) -> str:
+    """The grammar for `_source`'s arguments, which `request` holds as JSON.
 
-    response_format: Mapping[str, Any] | None
-    grammar: str | None
-    tool_choice: str | Mapping[str, Any] | None
-    parallel_tool_calls: bool | None
-    reasoning_budget: int | None
-
-
-@dataclass(frozen=True)
-class Grammar:
-    source: str
-    awaits_call: bool  # any text may come first, and it applies from the first call on
+    Only for a child process: llguidance can overflow its stack, or compute for hours.
+    """
+    threading.stack_size(_STACK_BYTES)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(_source, **json.loads(request)).result()
+    finally:
+        threading.stack_size(0)
 
 
-class Constraints:
-    """A request's checked options. A schema that cannot be enforced raises ValueError."""
-
-    def __init__(self, options: ConstraintOptions, offered: Mapping[str, Tool]) -> None:
-        self.tools, self.must_call = _choose_tools(options.get("tool_choice"), offered)
-        parallel = options.get("parallel_tool_calls")
-        if not isinstance(parallel, bool | None):
-            raise TypeError(f"parallel_tool_calls must be True or False, not {parallel!r}")
-        self.single_call = parallel is False
-        budget = options.get("reasoning_budget")
-        budget = -1 if budget is None else checks.integer("reasoning_budget", budget, -1)
-        self.reasoning_budget = None if budget < 0 else budget
-        self._answer = _answer_grammar(options)
-        self.fixes_content = self._answer is not None
-        is_strict = any(tool.strict for tool in self.tools.values())
-        self.has_grammar = self.fixes_content or self.must_call or is_strict
-
-    def grammar(self, *, xml: bool, after_reasoning: bool) -> Grammar:
-        """`xml` chooses the dialect of calls."""
-        rules, forms, others = [], [], []
-        awaits_call = not self.must_call and not self.fixes_content
-        if self.tools:
-            rules += self._call_rules(xml, may_lack_opener=xml and awaits_call)
-            forms.append("calls")
-        if self._answer and not self.must_call:
-            others.append({"name": "answer", "lark_grammar": self._answer})
-            forms.append("@answer")
-        gap = r"/\n{1,2}/? " if after_reasoning and not awaits_call else ""
-        main = "\n".join([f"start: {gap}({' | '.join(forms)})", *rules])
-        return Grammar(json.dumps({"grammars": [{"lark_grammar": main}, *others]}), awaits_call)
-
-    def _call_rules(self, xml: bool, may_lack_opener: bool) -> list[str]:
-        names = [f"tool{index}" for index in range(len(self.tools))]
+def _source(
+    tools: list[tuple[str, Schema, bool]],
+    schema: object,
+    gbnf: str | None,
+    xml: bool,
+    single_call: bool,
+    may_lack_opener: bool,
+    after_reasoning: bool,
+) -> str:
+    """A reply is calls of `tools`, or else what `schema` or `gbnf` describes."""
+    rules, forms, others = [], [], []
+    if tools:
+        names = [f"tool{index}" for index in range(len(tools))]
         opener, more = r'"<tool_call>\n"', r' ("\n<tool_call>\n" call)*'
-        return [
-            f"calls: {opener}{'?' * may_lack_opener} call{'' if self.single_call else more}",
+        rules = [
+            f"calls: {opener}{'?' * may_lack_opener} call{'' if single_call else more}",
             rf'call: ({" | ".join(names)}) "\n</tool_call>"',
-            *(_tool_rules(*pair, xml) for pair in zip(names, self.tools.values(), strict=True)),
+            *(_tool_rules(name, Tool(*tool), xml) for name, tool in zip(names, tools, strict=True)),
             call_grammar.SHARED_RULES,
         ]
+        forms.append("calls")
+    if gbnf or schema is not None:
+        others.append({"name": "answer", "lark_grammar": _answer(schema, gbnf)})
+        forms.append("@answer")
+    gap = r"/\n{1,2}/? " if after_reasoning else ""
+    main = "\n".join([f"start: {gap}({' | '.join(forms)})", *rules])
+    return json.dumps({"grammars": [{"lark_grammar": main}, *others]})
 
 
-def _choose_tools(choice: object, offered: Mapping[str, Tool]) -> tuple[Mapping[str, Tool], bool]:
-    """Those that may be called, and whether one must be."""
-    if choice is None or choice in ("auto", "none"):
-        return {} if choice == "none" else offered, False
-    if choice == "required":
-        if not offered:
-            raise ValueError('tool_choice is "required", but there are no tools')
-        return offered, True
-    function = choice.get("function", choice) if isinstance(choice, Mapping) else {"name": choice}
-    if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
-        raise TypeError(
-            f'tool_choice must be "auto", "none", "required" or a tool\'s name, not {choice!r}'
-        )
-    if name not in offered:
-        raise ValueError(f"tool_choice names {name!r}, which is not among the tools")
-    return {name: offered[name]}, True
+def _answer(schema: object, gbnf: str | None) -> str:
+    if gbnf:
+        return _or_refuse("The grammar", lambda: _validate(_from_gbnf(gbnf)))
+    return _or_refuse("The schema of response_format", lambda: _validate(_json_grammar(schema)))
 
 
 def _tool_rules(rule: str, tool: Tool, xml: bool) -> str:
@@ -114,37 +86,6 @@ def _tool_rules(rule: str, tool: Tool, xml: bool) -> str:
         if tool.strict:
             raise
     return _or_refuse(subject, lambda: checked(enforced=False))
-
-
-def _answer_grammar(options: ConstraintOptions) -> str | None:
-    schema, gbnf = _response_schema(options.get("response_format")), options.get("grammar")
-    if not isinstance(gbnf, str | None):
-        raise TypeError(f"grammar must be a string of GBNF, not {type(gbnf).__name__}")
-    if gbnf and schema is not None:
-        raise ValueError("grammar and response_format cannot both be given")
-    if gbnf:
-        return _or_refuse("The grammar", lambda: _validate(_from_gbnf(gbnf)))
-    if schema is not None:
-        return _or_refuse("The schema of response_format", lambda: _validate(_json_grammar(schema)))
-    return None
-
-
-def _response_schema(response_format: object) -> object:
-    if response_format is None:
-        return None
-    if not isinstance(response_format, Mapping):
-        raise TypeError(f"response_format must be a dict, not {type(response_format).__name__}")
-    kinds = ("text", "json_object", "json_schema")
-    kind = checks.choice("response_format's type", response_format.get("type"), kinds)
-    if kind == "text":
-        return None
-    holder = response_format.get("json_schema", response_format)
-    schema = holder.get("schema") if isinstance(holder, Mapping) else None
-    if schema is None and kind == "json_object":
-        return {"type": "object"}
-    if not isinstance(schema, Mapping | bool):
-        raise ValueError('response_format needs a schema, as {"json_schema": {"schema": {...}}}')
-    return schema
 
 
 def _json_grammar(schema: object) -> str:
@@ -178,7 +119,7 @@ def _validate(lark: str) -> str:
 
 def reason_of(message: str) -> str:
     """llguidance's complaint, without its place in a grammar that the caller never saw."""
-    lines = (line for line in message.splitlines() if not re.match(r"\s*(\d+ )?\|", line))
+    lines = (line for line in message.splitlines() if not re.match(r"\s*((\d+ )?\||\^+$)", line))
     return re.sub(r"at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))[:300]
 
 

@@ -3,6 +3,7 @@
 A template is a program from a downloaded file. Jinja's sandbox keeps it from the system, but one
 operator or filter can still run for hours or allocate gigabytes in C, where Python cannot stop it.
 So templates run in a child process, which is kept between calls and ended when it passes a limit.
+Grammars are compiled there too, before the caller's process compiles them.
 """
 
 import atexit
@@ -19,6 +20,18 @@ import psutil
 from .._base.isolated import CrashError, Isolated
 
 _POLL_SECONDS = 0.01
+
+
+class LimitError(ValueError):
+    def __init__(self, excess: str) -> None:
+        super().__init__(excess)
+        self.excess = excess
+
+    def __str__(self) -> str:
+        return (
+            f"the chat template passed its limits: it {self.excess}. "
+            "Give another with chat_template (--chat-template-file)."
+        )
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,7 @@ class _Worker:
             except BaseException as error:
                 self.close()  # after Ctrl-C it is still at work
                 if watchdog.excess and isinstance(error, CrashError):
-                    raise _refusal(watchdog.excess) from None
+                    raise LimitError(watchdog.excess) from None
                 raise
             finally:
                 watchdog.done.set()
@@ -113,19 +126,12 @@ class _Child:
         try:
             text: str = render(*args)
         except MemoryError:
-            raise _refusal("ran out of memory") from None
+            raise LimitError("ran out of memory") from None
         finally:
             faulthandler.cancel_dump_traceback_later()
         if len(text) > limits.characters:
-            raise _refusal(f"wrote over {limits.characters:,} characters")
+            raise LimitError(f"wrote over {limits.characters:,} characters")
         return text
-
-
-def _refusal(excess: str) -> ValueError:
-    return ValueError(
-        f"the chat template passed its limits: it {excess}. "
-        "Give another with chat_template (--chat-template-file)."
-    )
 
 
 # By process: a fork must use neither its parent's child nor a lock that another thread held.

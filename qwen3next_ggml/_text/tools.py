@@ -118,7 +118,7 @@ def _branches(schema: object, root: Schema, visits: Iterator[int], depth: int) -
     if not isinstance(schema, Mapping):
         return [] if schema is False else [()]
     expand = functools.partial(_branches, root=root, visits=visits, depth=depth + 1)
-    factors = [[(schema,)], *map(expand, _listed(schema, "allOf"))]
+    factors: list[list[Branch]] = [[(schema,)], *map(expand, _listed(schema, "allOf"))]
     if isinstance(reference := schema.get("$ref"), str):
         factors.append(expand(_target(reference, root)))
     for keyword in ("anyOf", "oneOf"):

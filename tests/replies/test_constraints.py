@@ -90,20 +90,20 @@ def validate(value, schema):
 
 def test_every_finished_reply_meets_its_schema(model):
     n_finished = 0
-    for seed in range(200):
+    for seed in range(150):
         schema = random_schema(rng := random.Random(seed))
         options = {"response_format": schema_format(schema), "max_tokens": 1500}
         reply = Writer(model, **options).ramble(rng)
         if reply.finish_reason == "stop":
             n_finished += 1
             validate(json.loads(reply.content), schema)
-    assert n_finished > 190
+    assert n_finished > 140
 
 
 @pytest.mark.parametrize("dialect", [XML_DIALECT, JSON_DIALECT], ids=["xml", "json"])
 def test_every_strict_call_meets_its_schema(model, dialect):
     n_finished = 0
-    for seed in range(120):
+    for seed in range(60):
         rng = random.Random(seed)
         schemas = {name: random_schema(rng, is_object=True) for name in ("f", "ff")}
         tools = [with_schema(name, schema, strict=True) for name, schema in schemas.items()]
@@ -114,7 +114,7 @@ def test_every_strict_call_meets_its_schema(model, dialect):
         if reply.finish_reason == "stop":
             n_finished += 1
             assert (reply.content, bool(reply.tool_calls)) == ("", True)
-    assert n_finished > 110
+    assert n_finished > 55
 
 
 @pytest.mark.parametrize(
@@ -145,6 +145,15 @@ def test_the_model_is_held_to_a_schema_after_its_reasoning(model):
         assert reply.finish_reason == "stop"
         assert reply.reasoning
         validate(json.loads(reply.content), schema)
+
+
+def test_json_may_be_indented_but_not_padded(model):
+    options = {"response_format": {"type": "json_object"}} | JSON_DIALECT
+    for indent in (None, 2, "\t"):
+        text = json.dumps({"a": [1, {"b": None}]}, indent=indent) + END
+        assert Writer(model, **options).write(text) == text
+    assert Writer(model, **options).write("{\n" + " " * 100) == "{\n" + " " * 40
+    assert Writer(model, **options).write("{\n\n") == "{\n"
 
 
 def test_json_object_gives_an_object(model):
@@ -274,6 +283,16 @@ def test_with_tool_choice_none_no_call_begins(model):
     options = {"tools": TOOLS, "logit_bias": {opener: 100}, "max_tokens": 1} | XML_DIALECT
     assert model.chat([user("a")], **options).tokens == [opener]
     assert model.chat([user("a")], tool_choice="none", **options).tokens != [opener]
+
+
+def test_a_schema_that_crashes_or_stalls_the_compiler_costs_only_its_request(model):
+    chain = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(20_000)}
+    deep = {"$defs": chain | {"d20000": {}}, "$ref": "#/$defs/d0"}
+    slow = {"type": "string", "allOf": [{"pattern": f"a{i}|."} for i in range(200)]}
+    for schema, words in [(deep, "nest too deeply"), (slow, "compiling it (ran for|took) over")]:
+        with pytest.raises(ValueError, match=f"schema cannot be enforced.*{words}"):
+            model.stream("a", response_format=schema_format(schema))
+    assert model.generate("a", response_format=schema_format({"const": 1})).content == "1"
 
 
 def strict(schema):

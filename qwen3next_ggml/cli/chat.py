@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import Error, SessionFileError
 from . import running
+from .printers import Transcript
 from .progress import ProgressBar
 from .reply_options import add_template_arguments, sampling_options, template_options
 from .text import note, parse_json, prepare_input, read_line, read_text, text_argument
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 HELP = """\
 /retry      answer the last message again
 /undo       drop the last message and its reply
+/tool TEXT  give the result of the last reply's tool call
 /clear      start again
 /save FILE  save the conversation, with the model's state
 /load FILE  go on with a saved one
@@ -74,13 +76,13 @@ class Chat:
         self._options = options
         self._progress = progress
         self._system = system
-        self._messages: list[dict[str, str]] = []  # the user's and the assistant's, in turn
+        self._messages: list[dict[str, Any]] = []  # the assistant's are every second one
         self._retries = 0
 
-    def say(self, text: str) -> bool:
+    def say(self, text: str, role: str = "user") -> bool:
         """Prints the answer to a message. Returns False if Ctrl-C stopped it."""
         self._retries = 0
-        return self._answer([*self._messages, {"role": "user", "content": text}])
+        return self._answer([*self._messages, {"role": role, "content": text}])
 
     def loop(self, single_turn: bool) -> None:
         """Runs until the input ends. A script's first error ends it too, with that error."""
@@ -127,6 +129,10 @@ class Chat:
             case ("undo", None):
                 del self._messages[-2:]
                 note("Dropped the last message and its reply.")
+            case ("tool", text):
+                if not (self._messages and self._messages[-1].get("tool_calls")):
+                    raise ValueError("the last reply called no tool")
+                self.say(text or "", role="tool")
             case ("clear", None):
                 self._messages = []
                 note("Started again.")
@@ -143,14 +149,14 @@ class Chat:
                 raise ValueError(f"{line.strip()!r} is not a command: see /help")
         return True
 
-    def _answer(self, messages: list[dict[str, str]]) -> bool:
+    def _answer(self, messages: list[dict[str, Any]]) -> bool:
         options = self._options
         if "seed" in options:  # or a retry would repeat the reply
             options = options | {"seed": (options["seed"] + self._retries) % 2**32}
         stream = self._session.stream(messages, system=self._system, **options)
-        finished = running.print_reply(stream, self._progress, end="\n")
+        finished = running.print_reply(stream, self._progress, Transcript())
         if finished or stream.reply.tokens:
-            self._messages = [*messages, {"role": "assistant", "content": stream.reply.text}]
+            self._messages = [*messages, stream.reply.message]
         running.print_timings(stream.reply, self._session.n_ctx)
         return finished
 

@@ -1,9 +1,9 @@
 """`qwen3next-ggml generate`: continues a text as it is given, with no template."""
 
 import argparse
-import sys
 
 from . import running
+from .printers import RawText
 from .progress import ProgressBar
 from .reply_options import sampling_options
 
@@ -22,7 +22,6 @@ def run(args: argparse.Namespace) -> int:
     ):
         stream = session.stream(prompt, **options)
         with running.prompt_cache(session, args.prompt_cache):
-            end = "\n" if sys.stdout.isatty() else ""
-            finished = running.print_reply(stream, progress, end)
+            finished = running.print_reply(stream, progress, RawText())
             running.print_timings(stream.reply, session.n_ctx)
     return 0 if finished else 130

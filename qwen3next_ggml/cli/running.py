@@ -2,13 +2,13 @@
 
 import argparse
 import contextlib
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import SessionFileError
 from .options import add_model_arguments, open_model
+from .printers import Printer
 from .progress import ProgressBar
 from .reply_options import add_sampling_arguments
 from .text import note, read_text, text_argument, use_utf8
@@ -76,17 +76,16 @@ def _version(path: Path) -> tuple[int, int, int] | None:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def print_reply(stream: "Stream", progress: ProgressBar, end: str) -> bool:
-    """Prints pieces as they come, then `end`. Returns False if Ctrl-C stopped it."""
+def print_reply(stream: "Stream", progress: ProgressBar, printer: Printer) -> bool:
+    """Prints a reply as it comes. Returns False if Ctrl-C stopped it."""
     try:
         with stream, progress:
-            for piece in stream:
-                sys.stdout.write(piece)
-                sys.stdout.flush()
+            for event in stream.events():
+                printer.add(event)
     except KeyboardInterrupt:
         return False
     finally:
-        print(end=end, flush=True)
+        printer.close()
     return True
 
 
@@ -101,6 +100,8 @@ def print_timings(reply: "Reply", n_ctx: int) -> None:
         f"{timings.prompt_tokens_per_second:,.1f} tokens/s",
         f"reply: {timings.generated_tokens:,} tokens, {timings.tokens_per_second:,.1f} tokens/s",
     ]
+    if timings.drafted_tokens:
+        parts.append(f"drafts: {timings.accepted_tokens:,} of {timings.drafted_tokens:,} accepted")
     if reply.finish_reason == "cancelled":
         parts.append("stopped")
     elif timings.prompt_tokens + timings.generated_tokens == n_ctx:

@@ -68,10 +68,10 @@ def use_utf8() -> None:
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
 
 
-def note(message: str) -> None:
+def note(message: str, end: str = "\n") -> None:
     """Tells the user something that is no part of the result."""
     dim = sys.stderr.isatty() and sys.platform != "win32"
-    print(f"\x1b[2m{message}\x1b[0m" if dim else message, file=sys.stderr)
+    print(f"\x1b[2m{message}\x1b[0m" if dim else message, end=end, file=sys.stderr, flush=True)
 
 
 def _not_text(source: str, place: str, error: UnicodeDecodeError) -> ValueError:

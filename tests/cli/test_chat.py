@@ -1,4 +1,5 @@
 import io
+import json
 import sys
 from unittest.mock import Mock
 
@@ -7,6 +8,8 @@ import pytest
 import qwen3next_ggml as qn
 from qwen3next_ggml._engine.generation import Generation
 from qwen3next_ggml.cli import main
+
+from ..server import scripted
 
 
 class Terminal(io.StringIO):
@@ -23,7 +26,7 @@ def chat(light_path, monkeypatch, capsys, tmp_path):
         requests.append(([message["content"] for message in messages], options))
         return stream(session, messages, **options)
 
-    def run(lines, *flags, status=0, terminal=False):
+    def run(lines, *flags, status=0, terminal=False, endless=True):
         requests.clear()
         if terminal:
             stdin = Terminal("\n".join(lines))
@@ -32,7 +35,7 @@ def chat(light_path, monkeypatch, capsys, tmp_path):
             stdin = io.TextIOWrapper(io.BufferedReader(io.BytesIO(data)), "ascii")
         monkeypatch.setattr(sys, "stdin", stdin)
         common = ["chat", "-m", str(light_path), "-dev", "cpu", "-t", "1", "-n", "8", "-s", "1"]
-        assert main([*common, "--ignore-eos", *flags]) == status
+        assert main([*common, *["--ignore-eos"] * endless, *flags]) == status
         return capsys.readouterr(), requests[1:]  # the first only checks the flags
 
     monkeypatch.setattr(qn.Session, "stream", record)
@@ -48,6 +51,18 @@ def test_a_conversation(chat):
     assert history[::2] == ["one", "two\nlines", "/usr/bin is", "/help"]
     assert out.startswith("".join(f"{reply}\n" for reply in history[1::2]))
     assert (err.count("reply: 8 tokens"), err.count("cached")) == (4, 3)
+
+
+def test_reasoning_and_calls_are_shown_as_such(chat, tmp_path):
+    model = str(scripted.scripted_model(tmp_path / "scripted.gguf"))
+    tools = [{"name": "read_file", "parameters": scripted.SCHEMA}]
+    (tmp_path / "tools").write_text(json.dumps(tools))
+    flags = ["-m", model, "--tools", "tools", "-n", "99"]
+    (out, err), _ = chat(["Hi", "/tool 7"], *flags, endless=False)
+    call = f"[tool call] read_file {json.dumps(scripted.ARGUMENTS)}"
+    assert out == f"{scripted.ANNOUNCEMENT}\n{call}\n{scripted.ANSWER}\n"
+    assert f"[thinking] {scripted.FIRST_THOUGHT}\n" in err
+    assert f"[thinking] {scripted.SECOND_THOUGHT}\n" in err
 
 
 def test_retry_undo_and_clear(chat):
@@ -142,7 +157,7 @@ def test_ctrl_c_before_the_reply_takes_the_message_back(chat, monkeypatch):
     assert [messages for messages, _ in requests] == [["a"], ["b"]]
 
 
-MISTAKES = ["/undo", "/retry", "/load absent", "/save", "/sav x", "1" * 99]
+MISTAKES = ["/undo", "/retry", "/load absent", "/save", "/sav x", "/tool 7", "1" * 99]
 
 
 def test_a_mistake_at_a_terminal_loses_nothing(chat):

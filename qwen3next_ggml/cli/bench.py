@@ -1,4 +1,4 @@
-"""`bench`: tokens per second, alone or beside llama.cpp; a profile; or one op."""
+"""`bench`: tokens per second, alone or beside llama.cpp; a profile; one op; or a server."""
 
 import argparse
 import contextlib
@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 import os
+import re
 import shlex
 import signal
 import sys
@@ -14,8 +15,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from .._base.cores import default_threads
-from ..bench import delta_rule, profile, training
+from ..bench import delta_rule, profile, serving, training
 from ..bench.cases import Effort, expand
+from ..bench.client import Client
 from ..bench.fields import FIELDS, Row
 from ..bench.rows import description
 from ..bench.runner import Contest, run_alone, run_beside_peer
@@ -44,9 +46,11 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--rounds, --peer-set and --no-search need --peer")
     if args.backward and not args.op:
         raise ValueError("--backward needs --op delta_rule")
+    if not args.serve and (args.api or args.api_key or args.body or args.long_prompt):
+        raise ValueError("--api, --api-key, --body and --long-prompt need --serve")
     use_utf8()
     with _status(args.verbose) as status, _terminate_as_interrupt():
-        (_time_op if args.op else _time_model)(args, status)
+        (_time_server if args.serve else _time_op if args.op else _time_model)(args, status)
     return 0
 
 
@@ -119,6 +123,21 @@ def _time_op(args: argparse.Namespace, status: "_Status") -> None:
                 report(row)
 
 
+def _time_server(args: argparse.Namespace, status: "_Status") -> None:
+    if any(getattr(args, name) for name in (*_SETTINGS, "layers", "shapes", "mix", "rpc")):
+        raise ValueError("--serve loads no model: it takes only -npl, -p, -n, -pg, -r and -m NAME")
+    sizes = list(itertools.product(args.n_prompt or [1024], args.n_gen or [256]))
+    sizes = [*(sizes if args.n_prompt or args.n_gen or not args.pairs else []), *(args.pairs or [])]
+    if not all(map(all, sizes)):
+        raise ValueError("--serve needs at least one token in and one out")
+    with _output(args, status, "serving", serving.FIELDS, serving.ServingTable) as report:
+        for model in args.model or [None]:
+            client = Client(args.serve, args.api or "completions", model, args.api_key, args.body)
+            for (n_prompt, n_gen), n_clients in itertools.product(sizes, args.n_seqs or [16]):
+                load = serving.Load(n_clients, n_prompt, n_gen, args.long_prompt)
+                report(serving.run(client, load, args.repetitions, not args.no_warmup))
+
+
 def _threads(args: argparse.Namespace) -> Sequence[int]:
     return args.n_threads or [default_threads()]
 
@@ -155,9 +174,10 @@ def _output(
         if form != "none"
     ]
 
-    # Results get passed on, so the command names files without their folders.
+    # Results get passed on, so the command names files without their folders, and no key.
     words = (Path(word).name if os.path.exists(word) else word for word in args.argv)  # noqa: PTH110
     command = shlex.join(["qwen3next-ggml", *words])
+    command = re.sub(r"(--api-key[ =])('[^']*'|\S+)", r"\1KEY", command)
 
     def report(row: Row) -> None:
         status.clear()

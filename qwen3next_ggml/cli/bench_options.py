@@ -1,6 +1,7 @@
 """The flags of `bench`: llama-bench's wherever they apply, with its lists and ranges."""
 
 import argparse
+import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from .._base.choices import KERNELS, KV_TYPES, MAX_THREADS
 from .._peer.engine import LOAD_MODES
 from ..bench.cases import FIT
+from ..bench.client import APIS
 from ..bench.fields import FLAGS
 from ..bench.synthetic import MIXES, SHAPES
 
@@ -95,6 +97,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument("--profile", action="store_true", help="time each op of each test")
     mode.add_argument("--op", choices=["delta_rule"], help="time one op alone, at -p tokens")
     mode.add_argument(
+        "--serve",
+        nargs="?",
+        const="http://127.0.0.1:9931",
+        metavar="URL",
+        help="time a running OpenAI-style server: -npl clients (16), -p in (1024), -n out (256)",
+    )
+    mode.add_argument(
         "--peer",
         nargs="?",
         const="",
@@ -112,6 +121,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"fix these of the peer's settings: {', '.join(_PINS)}",
     )
     one("--no-search", action="store_true", help="search neither side's settings")
+
+    one = parser.add_argument_group("with --serve").add_argument
+    one("--api", choices=APIS, help="completions (default) sends token ids, and chat words")
+    one("--api-key", metavar="KEY")
+    one("--body", type=_fields, default={}, metavar="JSON", help="further fields of each request")
+    one(
+        "--long-prompt",
+        type=count,
+        default=0,
+        metavar="N",
+        help="send a prompt of N tokens while the clients stream",
+    )
 
     for flags, reason in _REFUSED.items():
         parser.add_argument(
@@ -194,6 +215,13 @@ def _seconds(text: str) -> float:
     if not re.fullmatch(r"\d{1,6}(\.\d*)?", text):
         raise _bad(text, "a number of seconds")
     return float(text)
+
+
+def _fields(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (TypeError, ValueError):
+        raise _bad(text, 'a JSON object, such as {"temperature": 0}') from None
 
 
 def _switch(text: str) -> bool:

@@ -38,7 +38,9 @@ _HOLD_VALUES = ("const", "enum", "default", "examples")
 def json_rule(schema: object, layout: Mapping[str, object]) -> str:
     """`layout` replaces any options of the schema's own, which could turn enforcement off."""
     body = _edited(schema if isinstance(schema, Mapping) else {"allOf": [schema]}, _with_real_dates)
-    return "%json " + json.dumps(body | {"x-guidance": layout}, allow_nan=False)
+    # Otherwise a model that begins \u4e03 is forced on into a control character.
+    options = {"json_allow_general_unicode_escapes": True, **layout}
+    return "%json " + json.dumps(body | {"x-guidance": options}, allow_nan=False)
 
 
 def narrowed(part: object, root: Schema, types: list[str]) -> Schema:

@@ -147,10 +147,10 @@ def test_the_model_is_held_to_a_schema_after_its_reasoning(model):
         validate(json.loads(reply.content), schema)
 
 
-def test_json_may_be_indented_but_not_padded(model):
+def test_json_may_be_indented_and_escaped_but_not_padded(model):
     options = {"response_format": {"type": "json_object"}} | JSON_DIALECT
     for indent in (None, 2, "\t"):
-        text = json.dumps({"a": [1, {"b": None}]}, indent=indent) + END
+        text = json.dumps({"a": [1, {"b": None}], "c": "七🙂"}, indent=indent) + END
         assert Writer(model, **options).write(text) == text
     assert Writer(model, **options).write("{\n" + " " * 100) == "{\n" + " " * 40
     assert Writer(model, **options).write("{\n\n") == "{\n"

@@ -93,8 +93,8 @@ int Metadata::integer(const std::string& key, int least, int most,
     if (!value && fallback) return *fallback;
     if (!value) throw error("lacks the key ", key, '.');
     if (*value < least || *value > most || *value != std::floor(*value)) {
-        throw error("has ", key, " = ", *display(key), ", which must be a whole number from ",
-                    least, " to ", most, '.');
+        throw error("has ", key, " = ", std::setprecision(17), *value,
+                    ", which must be a whole number from ", least, " to ", most, '.');
     }
     return int(*value);
 }

@@ -3,6 +3,7 @@
 
 #include <llama-cpp.h>
 
+#include <bitset>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,14 +22,17 @@ public:
     std::vector<int32_t> tokenize(std::string_view text, bool parse_special) const;
     qn_token_info describe(int32_t token) const;
 
-    int32_t bos() const { return llama_vocab_bos(vocab_); }
-    int32_t eos() const { return llama_vocab_eos(vocab_); }
+    // -1 if there is none.
+    int32_t bos() const { return bos_; }
+    int32_t eos() const { return eos_; }
     bool adds_bos() const { return llama_vocab_get_add_bos(vocab_); }
 
 private:
     llama_model_ptr model_;
     const llama_vocab* vocab_;
     std::vector<std::string> pieces_;
+    std::bitset<256> has_byte_;
+    int32_t bos_, eos_;
 };
 
 }  // namespace qn

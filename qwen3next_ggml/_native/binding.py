@@ -1,10 +1,12 @@
 """The library, which loads at the first call, and what all its handles share."""
 
+import atexit
 import ctypes
 import logging
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -24,6 +26,7 @@ _log = logging.getLogger("qwen3next_ggml")
 ffi: Any = cffi.FFI()  # its stubs know neither C types nor NumPy buffers
 _loading = threading.Lock()
 _loaded: list[Any] = []  # libllama, then ours
+_open_handles: "weakref.WeakValueDictionary[int, Handle]" = weakref.WeakValueDictionary()
 
 _OMP_PAUSE_SOFT = 1
 _LOG_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING)
@@ -146,6 +149,8 @@ class Handle:
             status = getattr(self._lib, f"qn_{kind}_open")(*arguments, result)
         finally:  # Ctrl-C is raised as the call returns, and must not leak what it opened.
             self._owned: Any = ffi.gc(result[0], getattr(self._lib, f"qn_{kind}_close"))
+        self._process = os.getpid()
+        _open_handles[id(self)] = self
         check(status)
 
     @property
@@ -166,3 +171,26 @@ class Handle:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class _Closer:
+    """Closes what is still open at exit, as Metal asserts that its buffers have been freed.
+
+    A program's own exit handlers may use a model, and may have been registered before this one. So
+    it waits until `atexit` has run them all, and lets go of it.
+    """
+
+    def __init__(self) -> None:
+        self._exiting = False
+
+    def __call__(self) -> None:
+        self._exiting = True
+
+    def __del__(self) -> None:
+        for reference in _open_handles.valuerefs() if self._exiting else ():
+            # A forked child has neither the threads nor the devices of what it inherited.
+            if (handle := reference()) is not None and handle._process == os.getpid():
+                Handle.close(handle)
+
+
+atexit.register(_Closer())

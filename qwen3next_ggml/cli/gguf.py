@@ -11,6 +11,7 @@ from typing import Any
 from .. import gguf
 from .._base.printable import printable
 from ..gguf.hub import download
+from ..gguf.shards import SHARD_SUFFIX
 from ..gguf.storage import format_size
 from ..gguf.summary import DEFAULT_CONTEXT
 from .progress import ProgressBar
@@ -27,13 +28,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
             source = command.add_mutually_exclusive_group(required=True).add_argument
             source("file", nargs="?", **file)
             source("-hf", "--hf-repo", metavar="USER/REPO:QUANT", help="a model on Hugging Face")
+        elif action is _check:
+            command.add_argument("files", nargs="+", **file)
         else:
             command.add_argument("file", **file)
         command.add_argument("--json", action="store_true", help="print JSON")
         command.set_defaults(action=action)
         return command
 
-    check = add(_check, "list a file's faults")
+    check = add(_check, "list the faults of one file or several")
     check.add_argument("--deep", action="store_true", help="scan the data for NaN and infinity too")
 
     repair = add(_repair, "write a file with its faults repaired")
@@ -46,7 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--drop-extras", action="store_true", help="drop Ollama's v.*, mm.* and mtp.* tensors"
     )
 
-    info = add(_info, "show a file's shapes, types and memory needs")
+    info = add(_info, "show a file's shapes, types, defaults and memory needs")
     info.add_argument(
         "-c",
         "--ctx-size",
@@ -55,6 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the context, in tokens (default: %(default)s)",
     )
+    info.add_argument("--template", action="store_true", help="print only the chat template")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -62,21 +66,31 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    with ProgressBar() as bar:
-        findings = gguf.check(args.file, deep=args.deep, progress=partial(bar, "Scanning"))
-    unusable = any(finding.unusable for finding in findings)
+    # `*.gguf` names every shard of a set.
+    sets = {SHARD_SUFFIX.sub(r"-of-\2", file): file for file in reversed(args.files)}
+    reports, status = [], 0
+    for file in sorted(sets.values(), key=args.files.index):
+        with ProgressBar() as bar:
+            findings = gguf.check(file, deep=args.deep, progress=partial(bar, "Scanning"))
+        reports.append({"file": file, "findings": [asdict(finding) for finding in findings]})
+        status = max([status, *(2 if finding.unusable else 1 for finding in findings)])
+        if not args.json:
+            _print_verdict(file, findings)
     if args.json:
-        _print_json({"findings": [asdict(finding) for finding in findings]})
-    elif unusable:
+        _print_json(reports if len(args.files) > 1 else reports[0])
+    return status
+
+
+def _print_verdict(file: str, findings: list[gguf.Finding]) -> None:
+    if any(finding.unusable for finding in findings):
         print(*(f"error: {finding.message}" for finding in findings), sep="\n", file=sys.stderr)
-    else:
-        _print_findings(findings)
-        repairable = sum(finding.repairable for finding in findings)
-        tally = f"{len(findings)} found, {repairable} repairable" if findings else "none found"
-        print(printable(f"Faults in {args.file}: {tally}."))
-        if repairable:
-            print("To repair: qwen3next-ggml gguf repair FILE -o OUT")
-    return 2 if unusable else 1 if findings else 0
+        return
+    _print_findings(findings)
+    repairable = sum(finding.repairable for finding in findings)
+    tally = f"{len(findings)} found, {repairable} repairable" if findings else "none found"
+    print(printable(f"Faults in {file}: {tally}."))
+    if repairable:
+        print("To repair: qwen3next-ggml gguf repair FILE -o OUT")
 
 
 def _repair(args: argparse.Namespace) -> int:
@@ -101,6 +115,12 @@ def _info(args: argparse.Namespace) -> int:
     if args.hf_repo is not None:
         args.file = str(download(args.hf_repo))
     info = gguf.info(args.file, args.ctx_size)
+    if args.template:
+        if info.chat_template is None:
+            raise ValueError(printable(f"{args.file} has no chat template."))
+        lines = info.chat_template.split("\n")
+        print(*map(printable, lines) if sys.stdout.isatty() else lines, sep="\n", end="")
+        return 0
     if args.json:
         _print_json(asdict(info))
         return 0
@@ -111,8 +131,15 @@ def _info(args: argparse.Namespace) -> int:
         "files": len(info.files),
         "size": format_size(info.bytes),
         "parameters": f"{info.parameters:,}",
+        "prediction block": format_size(block.bytes)
+        if (block := info.prediction_block)
+        else "none",
+        "chat template": _describe_template(info.chat_template),
+        "end tokens": ", ".join(f"{text} ({id_})" for id_, text in info.end_tokens.items())
+        or "none",
     }
     _print_section("Model", model)
+    _print_section("Sampling defaults", info.sampling)
     _print_section("Shapes", {name: f"{size:,}" for name, size in info.shapes.items()})
     types = {
         name: f"{format_size(share.bytes):>9} {share.bytes / info.bytes:6.1%}"
@@ -126,6 +153,14 @@ def _info(args: argparse.Namespace) -> int:
     return 0
 
 
+def _describe_template(template: str | None) -> str:
+    if not template:
+        return "none"
+    signs = {"tools": "tools", "reasoning": "<think>"}
+    features = "".join(f", {name}" for name, sign in signs.items() if sign in template)
+    return f"{len(template):,} characters{features} (--template prints it)"
+
+
 def _print_json(document: object) -> None:
     print(json.dumps(document, indent=2, default=str))
 
@@ -137,6 +172,8 @@ def _print_findings(findings: Iterable[gguf.Finding], state: str | None = None) 
 
 
 def _print_section(title: str, rows: Mapping[str, object]) -> None:
-    lines = [printable(f"  {name:<18}{value}") for name, value in rows.items() if value is not None]
+    lines = [
+        printable(f"  {name:<17} {value}") for name, value in rows.items() if value is not None
+    ]
     if lines:
         print(title, *lines, sep="\n")

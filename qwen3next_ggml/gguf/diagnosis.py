@@ -7,11 +7,15 @@ from collections.abc import Iterator
 from gguf.constants import GGUFValueType as Kind
 
 from .._base.printable import printable
+from .dialects import is_only_prediction_block
 from .files import ModelFiles
 from .findings import Finding, UnusableFileError, listing
+from .layout import ARCHITECTURES
 from .reader import read_model
 from .rules import apply_rules
+from .rules.completeness import is_model
 from .scan import scan
+from .sizes import declared_shapes
 from .storage import Progress
 from .tensor_types import TYPES
 
@@ -34,7 +38,7 @@ def check(
             findings.append(finding)
     except UnusableFileError as error:
         return list(error.findings)
-    for note in _beyond_llama_cpp(model):
+    for note in (*_not_a_model(model), *_beyond_llama_cpp(model)):
         log.warning("%s", note)
     return findings
 
@@ -45,7 +49,21 @@ def diagnose(path: str | os.PathLike[str]) -> str | None:
         remaining = apply_rules(read_model(path)).remaining
     except UnusableFileError as error:
         return str(error)
-    return "\n".join(finding.message for finding in remaining if not finding.repairable) or None
+    return "\n".join(finding.message for finding in remaining if finding.fatal) or None
+
+
+def _not_a_model(model: ModelFiles) -> Iterator[str]:
+    """Why this engine does not run a file that may well be sound."""
+    path = model.shards[0].path
+    if is_model(model):
+        if (shapes := declared_shapes(model)) and is_only_prediction_block(model, shapes):
+            yield printable(f"{path} holds only a prediction block: give it to its model with -md.")
+    elif model.is_qwen:
+        yield printable(f"{path} is an adapter or has no weights, so this engine does not run it.")
+    else:
+        named = f"the architecture '{name}'" if (name := model.architecture) else "no architecture"
+        ours = ", ".join(ARCHITECTURES)
+        yield printable(f"{path} has {named}, so this engine does not run it. It runs {ours}.")
 
 
 def _beyond_llama_cpp(model: ModelFiles) -> Iterator[str]:

@@ -24,9 +24,11 @@ class Finding:
     tensors: tuple[str, ...] = ()
     keys: tuple[str, ...] = ()
     unusable: bool = False  # the file cannot be read, so no other rule was applied
+    fatal: bool = False  # this engine refuses the file
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "message", printable(self.message))
+        object.__setattr__(self, "fatal", self.fatal or self.unusable)
 
 
 class UnusableFileError(ModelFileError):

@@ -103,7 +103,7 @@ class Shapes:
         """Every tensor's name and its shape in ggml's order."""
         tensors: dict[str, Shape] = {"token_embd.weight": (self.width, self.vocab)}
         for layer in range(self.layers):
-            block = self._layer(self.is_recurrent(layer))
+            block = self.layer_tensors(self.is_recurrent(layer), self.architecture != "qwen3next")
             tensors |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
         tensors["output_norm.weight"] = (self.width,)
         tensors["output.weight"] = (self.width, self.vocab)
@@ -115,24 +115,25 @@ class Shapes:
             "nextn.enorm.weight": (self.width,),
             "nextn.hnorm.weight": (self.width,),
             "nextn.eh_proj.weight": (2 * self.width, self.width),
-            **self._layer(recurrent=False),
+            **self.layer_tensors(recurrent=False),
             "nextn.shared_head_norm.weight": (self.width,),
         }
         return {f"blk.{self.layers}.{name}": shape for name, shape in block.items()}
 
-    def _layer(self, recurrent: bool) -> dict[str, Shape]:
+    def layer_tensors(self, recurrent: bool, gates_apart: bool = False) -> dict[str, Shape]:
+        """Without their prefix. `gates_apart` gives beta and alpha a matrix each."""
         return {
             "attn_norm.weight": (self.width,),
-            **(self._delta_net() if recurrent else self._attention()),
+            **(self._delta_net(gates_apart) if recurrent else self._attention()),
             "post_attention_norm.weight": (self.width,),
             **self._feed_forward(),
         }
 
-    def _delta_net(self) -> dict[str, Shape]:
-        if self.architecture == "qwen3next":
-            gates = {"ssm_ba.weight": 2 * self.value_heads}
-        else:
+    def _delta_net(self, gates_apart: bool) -> dict[str, Shape]:
+        if gates_apart:
             gates = {"ssm_beta.weight": self.value_heads, "ssm_alpha.weight": self.value_heads}
+        else:
+            gates = {"ssm_ba.weight": 2 * self.value_heads}
         return {
             "attn_qkv.weight": (self.width, self.conv_channels),
             "attn_gate.weight": (self.width, self.value_width),

@@ -8,6 +8,7 @@ from gguf.constants import GGUFValueType as Kind
 from .header import Value
 
 INDEX_KEY, COUNT_KEY, TENSORS_KEY = "split.no", "split.count", "split.tensors.count"
+MAX_SHARDS = 99_999
 SHARD_SUFFIX = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf$")
 
 

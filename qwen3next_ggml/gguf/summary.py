@@ -2,15 +2,19 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .files import ModelFiles
+from .header import Tensor
 from .layout import EXPERT_KEYS, KEYS, Shapes
 from .reader import read_model
 from .rules import apply_rules
+from .settings import BadKeyError
 from .sizes import declared_shapes, size
 from .tensor_types import type_name
+from .vocabulary import TEMPLATE_KEY, Vocabulary
 
 DEFAULT_CONTEXT = 32_768
 
@@ -44,6 +48,10 @@ class Info:
     shapes: dict[str, int]
     types: dict[str, TypeShare]  # the largest share first
     memory: Memory
+    chat_template: str | None
+    end_tokens: dict[int, str]
+    sampling: dict[str, float | str]  # the defaults that the file asks for
+    prediction_block: TypeShare | None  # its own tensors
 
 
 def info(path: str | os.PathLike[str], n_ctx: int = DEFAULT_CONTEXT) -> Info:
@@ -53,7 +61,7 @@ def info(path: str | os.PathLike[str], n_ctx: int = DEFAULT_CONTEXT) -> Info:
     model = read_model(path)
     as_run = apply_rules(model, drop_extras=True).repaired
     shapes = declared_shapes(as_run)
-    types = _types(model)
+    types, template = _types(model), model.header.get(TEMPLATE_KEY)
     return Info(
         name=model.header.text("general.name"),
         architecture=model.architecture,
@@ -64,15 +72,52 @@ def info(path: str | os.PathLike[str], n_ctx: int = DEFAULT_CONTEXT) -> Info:
         shapes=_sizes(model, shapes),
         types=types,
         memory=_memory(as_run, shapes, n_ctx),
+        chat_template=template if isinstance(template, str) else None,
+        end_tokens=_end_tokens(model),
+        sampling=_sampling(model),
+        prediction_block=_prediction_block(model),
     )
+
+
+def _share(tensors: Sequence[Tensor]) -> TypeShare:
+    parameters = sum(math.prod(tensor.shape) for tensor in tensors)
+    return TypeShare(len(tensors), parameters, sum(tensor.size for tensor in tensors))
+
+
+def _end_tokens(model: ModelFiles) -> dict[int, str]:
+    try:
+        return Vocabulary(model.header).end_tokens()
+    except BadKeyError:
+        return {}
+
+
+def _sampling(model: ModelFiles) -> dict[str, float | str]:
+    prefix = "general.sampling."
+    values = {
+        key.removeprefix(prefix): value.decode()
+        for key, value in model.header.metadata.items()
+        if key.startswith(prefix) and value.length is None
+    }
+    # Float32 makes 0.949999988 of 0.95, and JSON has no NaN.
+    return {
+        name: value if not isinstance(value, float) else float(f"{value:.7g}")
+        for name, value in values.items()
+        if not isinstance(value, float) or math.isfinite(value)
+    }
+
+
+def _prediction_block(model: ModelFiles) -> TypeShare | None:
+    if (shapes := declared_shapes(model)) is None:
+        return None
+    own = [t for name, t in model.tensors.items() if name.startswith(f"blk.{shapes.layers}.")]
+    return _share(own) if own else None
 
 
 def _types(model: ModelFiles) -> dict[str, TypeShare]:
     shares = {}
     for type_ in {tensor.type for tensor in model.tensors.values()}:
         tensors = [tensor for tensor in model.tensors.values() if tensor.type == type_]
-        parameters = sum(math.prod(tensor.shape) for tensor in tensors)
-        shares[type_name(type_)] = TypeShare(len(tensors), parameters, sum(t.size for t in tensors))
+        shares[type_name(type_)] = _share(tensors)
     return dict(sorted(shares.items(), key=lambda item: -item[1].bytes))
 
 

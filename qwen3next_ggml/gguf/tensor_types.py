@@ -24,10 +24,16 @@ TYPES = {
     # gguf gives this block two float32 scales, where ggml has two float16 ones.
     int(GGMLQuantizationType.Q8_1): TensorType("Q8_1", 32, 36),
 }
+_NOT_WEIGHTS = ("I8", "I16", "I32", "I64", "F64", "Q8_1", "Q8_K")
 
 
 def type_name(type_: int) -> str:
     return TYPES[type_].name if type_ in TYPES else f"type {type_}"
+
+
+def holds_weights(type_: int) -> bool:
+    """Whether ggml can multiply by it."""
+    return type_ in TYPES and TYPES[type_].name not in _NOT_WEIGHTS
 
 
 def data_size(shape: Sequence[int], type_: int) -> int:

@@ -98,6 +98,10 @@ def prediction_router(draft):
     draft.tensors[name] = Stored(BF16, quantize(router.rows.view(np.float32), BF16))
 
 
+def setting(key, value):
+    return lambda draft: draft.set(f"tokenizer.ggml.{key}", value)
+
+
 _NORMS = ("attn_norm", "ssm_norm", "attn_q_norm", "output_norm", "ssm_a", "ssm_dt")
 _OLLAMA = {
     "16-bit-vector": narrow(F16, "ssm_dt"),
@@ -120,6 +124,9 @@ CASES = {
     "ollama dense": ("qwen35", _OLLAMA),
     "ollama next": ("qwen3next", {"ollama-ssm-dt": dt_name, "old-ssm-in": ssm_in}),
     "ollama layer kinds": ("qwen35moe", {"ollama-kv-heads": kv_heads_as_layer_kinds}),
+    "no pre": ("qwen3next", {"missing-pre-tokenizer": setting("pre", None)}),
+    "default pre": ("qwen35", {"missing-pre-tokenizer": setting("pre", "default")}),
+    "end out of range": ("qwen35", {"bad-token-id": setting("eos_token_id", 10**6)}),
     "absent prediction": ("qwen35moe", {"absent-prediction-block": absent_prediction}),
     "uncounted prediction": ("qwen3next", {"absent-prediction-block": uncounted_prediction}),
 }

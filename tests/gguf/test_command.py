@@ -74,6 +74,33 @@ def test_info(run, tmp_path):
     assert run("info", path, "-c", 0)[0] == 2
 
 
+def test_check_takes_several_files(run, faulty, tmp_path, caplog):
+    good_model().write(tmp_path / "split.gguf", shards=2)
+    shards = sorted(tmp_path.glob("split-*"))
+    foreign = good_model().set("general.architecture", "llama").write(tmp_path / "llama.gguf")
+    status, out, _ = run("check", *shards, foreign)
+    assert status == 0 and out.count("none found") == 2 and "does not run it" in caplog.text
+    assert run("check", faulty, foreign)[0] == 1
+    files = [tmp_path / "absent.gguf", faulty, shards[1]]
+    status, out, _ = run("check", *files, "--json")
+    found = [(report["file"], len(report["findings"])) for report in json.loads(out)]
+    assert status == 2 and found == list(zip(map(str, files), [1, 1, 0], strict=True))
+
+
+def test_info_shows_what_a_chat_will_use(run, tmp_path):
+    draft = good_model(prediction_block=True).set("general.sampling.top_p", 0.95)
+    template = "{{ tools }}\n\t<think>"
+    path = draft.set("tokenizer.chat_template", template).write(tmp_path / "model.gguf")
+    info = json.loads(run("info", path, "--json")[1])
+    assert (info["chat_template"], info["sampling"]) == (template, {"top_p": 0.95})
+    assert info["end_tokens"] == {"509": "<|endoftext|>", "511": "<|im_end|>"}
+    block = [draft.tensors[name].rows.size for name in draft.shapes.prediction_tensors()]
+    assert (info["prediction_block"]["bytes"], info["shapes"]["layers"]) == (sum(block), 4)
+    out = run("info", path)[1]
+    assert "tools, reasoning" in out and "<|im_end|> (511)" in out and "0.95" in out
+    assert run("info", path, "--template")[1] == template
+
+
 def test_names_cannot_control_the_terminal(run, tmp_path, caplog):
     name = "\x1b]0;x\x07\n\x9b\N{RIGHT-TO-LEFT OVERRIDE}[red]".encode() + b"\xff"
     keys = [raw.architecture(name), raw.key(b"general.name", raw.STRING, raw.text(name))]

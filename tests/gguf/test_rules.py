@@ -86,12 +86,13 @@ def test_four_rope_sections_are_no_per_layer_array(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["conv", "router", "ssm_in", "ollama", "absent prediction"])
-def test_other_architectures_get_only_the_general_rules(name, tmp_path):
+def test_other_architectures_get_only_the_general_rules(name, tmp_path, caplog):
     draft = faulty_model(name)
     own = draft.shapes.architecture
     draft.metadata = {key.replace(own, "mamba"): value for key, value in draft.metadata.items()}
     path = draft.set("general.architecture", "mamba").write(tmp_path / "model.gguf")
     assert rules(gguf.check(path)) == sorted({"16-bit-vector"} & set(CASES[name][1]))
+    assert "'mamba', so this engine does not run it" in caplog.text
 
 
 @pytest.mark.parametrize("architecture", ["qwen35moe", "qwen35"])

@@ -7,18 +7,13 @@ from gguf.constants import GGUFValueType as Kind
 from gguf.constants import TokenType
 
 from ...gguf.header import Value
+from ...gguf.vocabulary import byte_tokens
 
 _CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-
-
-def _byte_tokens() -> list[str]:
-    """GPT-2 spells a visible byte as itself and the others as the characters from U+0100 on."""
-    spare = itertools.count(256)
-    return [chr(b if chr(b).isprintable() and b != ord(" ") else next(spare)) for b in range(256)]
 
 
 def tokenizer_metadata(size: int) -> dict[str, Value]:
@@ -33,7 +28,7 @@ def tokenizer_metadata(size: int) -> dict[str, Value]:
     return {
         "tokenizer.ggml.model": Value.of("gpt2"),
         "tokenizer.ggml.pre": Value.of("qwen2"),
-        "tokenizer.ggml.tokens": Value.of(_byte_tokens() + words + _CONTROL),
+        "tokenizer.ggml.tokens": Value.of(byte_tokens() + words + _CONTROL),
         "tokenizer.ggml.token_type": Value.of(types, Kind.INT32),
         "tokenizer.ggml.merges": Value.of([f"{word[:-1]} {word[-1]}" for word in words]),
         "tokenizer.ggml.bos_token_id": Value.of(size - len(_CONTROL)),

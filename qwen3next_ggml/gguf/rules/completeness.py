@@ -1,62 +1,85 @@
-"""Keys and tensors that a Qwen model needs and does not have. None of this can be repaired."""
+"""Keys and tensors that the engine needs and does not find. None of this can be repaired."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
+from .. import dialects
 from ..files import ModelFiles
 from ..findings import Finding, listing
-from ..layout import Shape, Shapes, significant
-from ..sizes import bad_keys, declared_shapes, size
+from ..layout import ARCHITECTURES, Shape, significant
+from ..settings import INT_MAX, BadKeyError, Settings
+from ..shards import COUNT_KEY, INDEX_KEY, MAX_SHARDS, TENSORS_KEY
+from ..sizes import MAX_VOCAB, read_shapes
+from ..tensor_types import holds_weights, type_name
+from . import vocabulary
 
 _ADVICE = "The model cannot be loaded: convert it again, or download another file."
+_BLOCK_ADVICE = "The model runs without its prediction block, and so decodes more slowly."
 
-# Tensors that may stand for several others, whose rows they hold.
-_MERGED = {
-    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-    "ssm_in": ("attn_qkv", "attn_gate"),
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
-    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
-}
+
+def is_model(model: ModelFiles) -> bool:
+    """Whether it is meant for this engine, unlike an adapter or a bare vocabulary."""
+    if not model.tensors or model.header.text("general.type") == "adapter":
+        return False
+    if model.architecture is None:
+        return any(f"{name}.block_count" in model.header.metadata for name in ARCHITECTURES)
+    return model.is_qwen
 
 
 def incomplete(model: ModelFiles) -> Iterator[Finding]:
-    """Adapters, vocabularies and separate prediction blocks are not whole models, and pass."""
-    path, tensors = model.shards[0].path, model.tensors
-    shapes = declared_shapes(model)
-    if shapes is None:
-        if "token_embd.weight" in tensors and "output_norm.weight" in tensors:
-            keys = tuple(bad_keys(model))
-            message = f"{path} has no usable value for {listing(keys)}. {_ADVICE}"
-            yield Finding("missing-key", message, keys=keys)
+    if not is_model(model):
         return
-    has_main_pass = any(name.startswith("blk.0.") for name in tensors)
-    if not tensors or (size(model, "nextn_predict_layers") and not has_main_pass):
-        return
+    try:
+        yield from _incomplete(model)
+    except BadKeyError as error:
+        message = f"{model.shards[0].path} {error.complaint}. {_ADVICE}"
+        yield Finding(error.rule, message, keys=(error.key,), fatal=True)
 
-    expected = _expected(model, shapes)
-    if missing := tuple(name for name in expected if name not in tensors):
-        message = f"{path} is missing the tensor {listing(missing)}. {_ADVICE}"
-        yield Finding("missing-tensor", message, tensors=missing)
-    wrong = {
-        name: f"{name} is {list(tensors[name].shape)} instead of {list(shape)}"
-        for name, shape in expected.items()
-        if name in tensors and significant(tensors[name].shape) != significant(shape)
+
+def _incomplete(model: ModelFiles) -> Iterator[Finding]:
+    if model.architecture is None:
+        raise Settings(model.header).error("general.architecture", "has no {}", "missing-key")
+    for shard in model.shards:
+        if (keys := Settings(shard.header)).integer(COUNT_KEY, 0, MAX_SHARDS, 1) > 1:
+            keys.integer(COUNT_KEY, len(model.shards), len(model.shards))
+            keys.integer(INDEX_KEY, 0, len(model.shards) - 1)
+            keys.integer(TENSORS_KEY, 0, INT_MAX, 0)
+    shapes = read_shapes(model)
+    if dialects.is_only_prediction_block(model, shapes):
+        yield from _faults(model, dialects.prediction_tensors(model, shapes), _ADVICE)
+        return
+    usable = replace(shapes, vocab=min(max(shapes.vocab, 1), MAX_VOCAB))
+    yield from _faults(model, dialects.trunk_tensors(model, usable), _ADVICE)
+    if dialects.has_prediction_block(model, shapes):
+        for fault in _faults(model, dialects.prediction_tensors(model, shapes), _BLOCK_ADVICE):
+            yield replace(fault, rule="damaged-prediction-block", fatal=False)
+    yield from vocabulary.faults(model, shapes.vocab or MAX_VOCAB)
+
+
+def _faults(model: ModelFiles, expected: Mapping[str, Shape], advice: str) -> Iterator[Finding]:
+    found = {name: model.tensors[name] for name in expected if name in model.tensors}
+    stems = [name.removesuffix(".weight") for name in found if name.endswith(".weight")]
+    extras = [stem + suffix for stem in stems for suffix in (".scale", ".bias")]
+    kinds = {
+        ("missing-tensor", "is missing the tensor"): {
+            name: name for name in expected if name not in found
+        },
+        ("wrong-shape", "has a tensor of the wrong shape for its keys:"): {
+            name: f"{name} is {list(tensor.shape)} instead of {list(expected[name])}"
+            for name, tensor in found.items()
+            if significant(tensor.shape) != significant(expected[name])
+        },
+        ("wrong-type", "has weights in a type that this release cannot compute with:"): {
+            name: f"{name} ({type_name(tensor.type)})"
+            for name, tensor in found.items()
+            if not holds_weights(tensor.type)
+        },
+        ("unsupported", "has scales or biases, which the engine does not apply:"): {
+            name: name for name in extras if name in model.tensors
+        },
     }
-    if wrong:
-        faults = listing(list(wrong.values()), limit=2)
-        message = f"{path} has a tensor of the wrong shape for its keys: {faults}. {_ADVICE}"
-        yield Finding("wrong-shape", message, tensors=tuple(wrong))
-
-
-def _expected(model: ModelFiles, shapes: Shapes) -> dict[str, Shape]:
-    """The layout, with the merged and tied tensors that this file has chosen."""
-    expected = shapes.tensors()
-    if "output.weight" not in model.tensors:
-        del expected["output.weight"]
-    for layer in range(shapes.layers):
-        for merged, roles in _MERGED.items():
-            name, *parts = (f"blk.{layer}.{role}.weight" for role in (merged, *roles))
-            if name in model.tensors and all(part in expected for part in parts):
-                row, _, *stack = expected[parts[0]]
-                expected[name] = (row, sum(expected.pop(part)[1] for part in parts), *stack)
-    return expected
+    for (rule, complaint), faults in kinds.items():
+        if faults:
+            named = listing(list(faults.values()))
+            message = f"{model.shards[0].path} {complaint} {named}. {advice}"
+            yield Finding(rule, message, tensors=tuple(faults), fatal=True)

@@ -1,6 +1,7 @@
 #include "model/mapped_file.h"
 
 #include <cerrno>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
@@ -147,12 +148,17 @@ void MappedFile::map_if_cached([[maybe_unused]] const char* data, [[maybe_unused
 #ifdef MADV_POPULATE_READ
     const Pages pages(data, size);
     if (pages.size == 0) return;
-    // Read-ahead caches the edges of a range along with its neighbours; the middle tells more.
-    char* middle = pages.start + pages.size / page_size() / 2 * page_size();
-    unsigned char cached = 0;
-    if (mincore(middle, 1, &cached) == 0 && (cached & 1)) {
-        madvise(pages.start, pages.size, MADV_POPULATE_READ);
+    // Fingerprints and read-ahead cache a few pages of every weight, at regular places. To mistake
+    // those for the whole would read the whole file, so ask at many irregular ones.
+    constexpr int kProbes = 16;
+    constexpr double kGoldenRatio = 0.6180339887;
+    const auto n_pages = double(pages.size / page_size());
+    for (int i = 1; i <= kProbes; ++i) {
+        char* page = pages.start + size_t(std::fmod(i * kGoldenRatio, 1) * n_pages) * page_size();
+        unsigned char cached = 0;
+        if (mincore(page, 1, &cached) != 0 || !(cached & 1)) return;
     }
+    madvise(pages.start, pages.size, MADV_POPULATE_READ);
 #endif
 }
 

@@ -1,9 +1,14 @@
 """What tells one model's saved state from another's."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from qwen3next_ggml.gguf.layout import ARCHITECTURES
+from qwen3next_ggml.bench.synthetic import MIXES
+from qwen3next_ggml.bench.synthetic.headers import plan_headers
+from qwen3next_ggml.gguf.layout import ARCHITECTURES, Shapes
 from qwen3next_ggml.gguf.reader import read_model
 from qwen3next_ggml.selftest.files import Stored
 
@@ -90,3 +95,20 @@ def test_every_expert_of_a_large_model_counts(tmp_path):
     assert path.stat().st_size > 32 << 20
     places = [(f"blk.0.ffn_{('gate', 'up', 'down')[i % 3]}_exps.weight", i) for i in range(7)]
     assert len(set(changes(path, places))) == len(places) + 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_cold_file_is_not_read_whole(tmp_path):
+    def resident_bytes():
+        return 4096 * int(Path("/proc/self/statm").read_text().split()[1])
+
+    # A hole in a file is cached only once it is read. This one has 1 GB.
+    (header,) = plan_headers("hollow", Shapes(layers=1, vocab=512), MIXES["q4_k_m"])
+    with (path := tmp_path / "m.gguf").open("wb") as file:
+        header.write(file, lambda index: file.seek(header.tensors[index].size, 1))
+    fingerprint(path)
+    before = resident_bytes()
+    with open_native(path) as model:
+        model.fingerprint()
+        assert resident_bytes() - before < path.stat().st_size / 10
+    path.unlink()

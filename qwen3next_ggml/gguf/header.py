@@ -47,15 +47,17 @@ def _decode(kind: Kind, count: int, raw: bytes, at: int) -> tuple[list[Any], int
         layout = struct.Struct(f"<{count}{SCALARS[kind]}")
         return list(layout.unpack_from(raw, at)), at + layout.size
     values: list[Any] = []
-    for _ in range(count):
-        if kind == Kind.STRING:
+    if kind == Kind.STRING:  # a vocabulary's worth, for every check
+        length_at = struct.Struct("<Q").unpack_from
+        for _ in range(count):
             start = at + 8
-            at = start + struct.unpack_from("<Q", raw, at)[0]
+            at = start + length_at(raw, at)[0]
             values.append(decode_text(raw[start:at]))
-        else:
-            item_kind, length = struct.unpack_from("<IQ", raw, at)
-            items, at = _decode(Kind(item_kind), length, raw, at + 12)
-            values.append(items)
+        return values, at
+    for _ in range(count):
+        item_kind, length = struct.unpack_from("<IQ", raw, at)
+        items, at = _decode(Kind(item_kind), length, raw, at + 12)
+        values.append(items)
     return values, at
 
 

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 import qwen3next_ggml as qn
+from qwen3next_ggml import _native
 from qwen3next_ggml._peer.quantize import dequantize, quantize
 from qwen3next_ggml.gguf.layout import ARCHITECTURES
 from qwen3next_ggml.selftest.files import Stored
 from qwen3next_ggml.selftest.random_model import TYPE_IDS
 
+from ..backends.servers import rpc_server
 from ..engines import open_native
 from .test_loader import narrow
 
@@ -156,6 +158,26 @@ def test_files_in_the_wrong_role_are_refused(tmp_path):
     other = separate.set("tokenizer.ggml.tokens", tokens[::-1]).write(tmp_path / "mtp.gguf")
     with pytest.raises(qn.ModelFileError, match="another model: its token"):
         block_of(trunk, other)
+
+
+def test_fitting_counts_the_blocks_cache_and_does_without_if_it_must(tmp_path, caplog):
+    draft = predicting()
+    whole = draft.write(tmp_path / "m.gguf")
+    trunk, separate = split(tmp_path, draft)
+    # A server on the CPU offers all of the RAM. A token takes 512 bytes in each attention layer.
+    (ram,) = (device.total_bytes for device in qn.devices() if device.name == "cpu")
+
+    def fits(path, share_of_ram, **options):
+        context = _native.ContextOptions(int(share_of_ram * ram / 512), 8, 1)
+        options |= {"kernels": "auto", "n_gpu_layers": 3, "n_cpu_moe": -1, "load_draft": True}
+        with _native.Model(path, devices=f"rpc:{server}", context=context, **options) as model:
+            return model.info.has_prediction_block
+
+    with rpc_server() as (server, _):
+        assert fits(whole, 0.3) and not caplog.messages
+        assert not fits(whole, 0.6) and "fits the GPU only without it" in caplog.text
+        with pytest.raises(qn.DeviceError, match="too little memory"):
+            fits(trunk, 0.6, draft_path=separate.write(tmp_path / "mtp.gguf"))
 
 
 def test_the_trained_block_loads(agent_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from qwen3next_ggml._native.model import RopeOverrides
 from qwen3next_ggml.bench.synthetic import MIXES
 from qwen3next_ggml.bench.synthetic.headers import plan_headers
 from qwen3next_ggml.gguf.layout import ARCHITECTURES, Shapes
@@ -61,6 +62,14 @@ def test_every_setting_counts(tmp_path):
     found = [fingerprint(draft.write(tmp_path / "m.gguf"))]
     found += [fingerprint(draft.set(f".{k}", v).write(tmp_path / "m.gguf")) for k, v in settings]
     assert len(set(found)) == len(found)
+
+
+def test_rope_settings_count_whoever_gives_them(tmp_path):
+    draft, yarn = narrow(), RopeOverrides(scaling="yarn", factor=4.0, original_context=64)
+    plain = draft.write(tmp_path / "plain.gguf")
+    draft.set(".rope.scaling.type", "yarn").set(".rope.scaling.factor", 4.0)
+    scaled = draft.set(".rope.scaling.original_context_length", 64).write(tmp_path / "m.gguf")
+    assert fingerprint(plain, rope=yarn) == fingerprint(scaled) != fingerprint(plain)
 
 
 def test_what_leaves_the_maths_alone_does_not_count(tmp_path):

@@ -16,6 +16,9 @@ class DeviceError(Error):
 class ContextFullError(Error):
     """The tokens do not fit in the session, which stays as it was."""
 
+    n_tokens: int  # that it would have to hold
+    n_ctx: int
+
 
 class SessionFileError(Error):
     """A saved session is damaged, too new or from another model."""

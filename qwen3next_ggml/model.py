@@ -1,12 +1,9 @@
 """A model's weights on their devices."""
 
-import collections
+import contextlib
 import functools
-import logging
 import os
-import threading
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,25 +12,30 @@ from . import _native
 from ._base import checks
 from ._base.choices import KERNELS, KV_TYPES, MAX_THREADS
 from ._base.cores import default_threads
-from ._engine import placement, sampling
-from ._engine.batch import run_batch
-from ._engine.generation import Generation, Options, Pieces, TextSource, check_names
+from ._engine import budgets, placement, sampling
+from ._engine.batch import finished_replies, of_prompt, run_batch
+from ._engine.branch import Limits
+from ._engine.completion import Completion
+from ._engine.drafts import DraftChoice
+from ._engine.generation import Generation, Options, check_names
 from ._engine.reply import Reply
+from ._engine.requests import Progress
 from ._engine.rope import rope_overrides
-from ._engine.sequence import Progress, TokenSequence
+from ._engine.service import Service
+from ._engine.stream import TextSource
 from ._native import ContextOptions, ModelInfo
 from ._text.messages import Message
 from ._text.prompts import Prompt, Prompter, TemplateOptions
-from .errors import DeviceError, ModelFileError
+from .errors import Error, ModelFileError
 from .session import Session
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_log = logging.getLogger("qwen3next_ggml")
-
-MAX_SLOTS = 1024  # in one native context
+MAX_PARALLEL = 1024  # sequences in a native step
+MAX_CONTEXT = 1 << 24
 LONGEST_CONTEXT = 262_144  # of any published model; what fitting assumes for n_ctx=0
+AUTO_CONTEXT = 65_536  # and for n_ctx="auto"
 CHECKPOINT_BYTES = 1 << 30
 CHECKPOINT_INTERVAL = 2048
 
@@ -52,12 +54,17 @@ class Model(TextSource):
         n_gpu_layers: int = -1,
         rpc: str | Sequence[str] | None = None,
         tensor_split: Sequence[float] | None = None,
-        n_ctx: int = 32768,
+        n_ctx: int | Literal["auto"] = 32768,
         n_ubatch: int | None = None,
         type_k: str = "f16",
         type_v: str = "f16",
         rope_scaling: Mapping[str, Any] | None = None,
         checkpoint_bytes: int = CHECKPOINT_BYTES,
+        n_parallel: int = 16,
+        cache_bytes: int | None = None,
+        draft: str = "auto",
+        draft_model: str | os.PathLike[str] | None = None,
+        draft_max: int | None = None,
         progress: Progress | None = None,
     ) -> None:
         self.path = Path(os.fsdecode(path))
@@ -66,34 +73,55 @@ class Model(TextSource):
         shares = () if tensor_split is None else tensor_split
         devices = placement.device_list(device, rpc or ())
         context = ContextOptions(
-            n_ctx=LONGEST_CONTEXT,
+            n_ctx=AUTO_CONTEXT,
             n_ubatch=placement.default_ubatch(devices, experts_in_ram=n_cpu_moe != 0),
             n_threads=checks.integer("n_threads", n_threads, 1, MAX_THREADS),
         )
         self._checkpoint_bytes = _checkpoint_budget(checkpoint_bytes)
+        self.n_parallel = checks.integer("n_parallel", n_parallel, 1, MAX_PARALLEL)
+        if cache_bytes is not None:
+            cache_bytes = checks.integer("cache_bytes", cache_bytes, 0, 2**63)
+        choice = DraftChoice.checked(draft, draft_model, draft_max)
+        given_ctx = None if n_ctx == "auto" else n_ctx
         self._progress = progress
         try:
             self._native = _native.Model(
                 self.path,
                 devices=",".join(devices),
                 kernels=checks.choice("kernels", kernels, KERNELS),
-                context=_override(context, LONGEST_CONTEXT, n_ctx, n_ubatch, type_k, type_v),
+                context=_override(context, LONGEST_CONTEXT, given_ctx, n_ubatch, type_k, type_v),
                 tensor_split=[checks.number("tensor_split", share, 0) for share in shares],
                 n_gpu_layers=checks.integer("n_gpu_layers", n_gpu_layers, -1),
                 n_cpu_moe=n_cpu_moe,
                 rope=rope_overrides(rope_scaling),
+                load_draft=choice.wants_block,
+                draft_path=draft_model,
                 progress=functools.partial(progress, "load") if progress else None,
             )
         except ModelFileError as error:
             raise ModelFileError(_diagnose(self.path) or str(error)) from None
         self.info: ModelInfo = self._native.info
         placed = placement.default_ubatch(self.info.devices.split(","), self.info.n_cpu_moe > 0)
-        context = replace(context, n_ubatch=min(placed, context.n_ubatch))
-        self._options = _override(context, self.info.n_ctx_train, n_ctx, n_ubatch, type_k, type_v)
-        super().__init__(Prompter(self._native), sampling.defaults(self._native.metadata))
-        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-        self._sessions_lock = threading.Lock()
-        self._idle: collections.deque[Session] = collections.deque(maxlen=1)
+        context = replace(
+            context,
+            n_ctx=budgets.longest_context(self.info),
+            n_ubatch=min(placed, context.n_ubatch),
+        )
+        self._options = _override(
+            context, self.info.n_ctx_train, given_ctx, n_ubatch, type_k, type_v
+        )
+        self._limits = self._limits_for(self._options)
+        self._drafts = choice.settings(self.info, budgets.step_costs(self.info, kernels), self.path)
+        super().__init__(
+            Prompter(self._native),
+            sampling.defaults(self._native.metadata),
+            budgets.open_scheduler(
+                self._native, self._limits, self.n_threads, self.n_parallel, cache_bytes
+            ),
+        )
+        self.scheduler = Service(
+            self._scheduler, functools.partial(Completion, limits=self._limits, drafts=self._drafts)
+        )
 
     @property
     def n_ctx(self) -> int:
@@ -116,21 +144,50 @@ class Model(TextSource):
         check_names(options, TemplateOptions)
         return self._prompter.render(messages, options)
 
+    def prepare(self, prompt: Prompt, **options: "Unpack[Options]") -> Generation:
+        """A checked request, for the server to submit to `scheduler`."""
+        return self._generation(prompt, options)
+
+    def impose_acceptance(self, tokens_per_round: float) -> None:
+        """For benchmarks: drafts are computed, but accepted at random, which ruins the text."""
+        if not self._drafts:
+            raise ValueError("--spec-synth-len needs drafts, but they are turned off")
+        self._drafts.impose(tokens_per_round)
+
+    def iter_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        n_parallel: int | None = None,
+        **options: "Unpack[Options]",
+    ) -> Iterator[tuple[int, Reply | Exception]]:
+        """Yields each prompt's index as it finishes, with its reply or its error."""
+        generations, errors = self._batch(prompts, options)
+        results = run_batch(self._scheduler, generations, self._completion, self._width(n_parallel))
+        return (result for part in (errors.items(), results) for result in part)
+
     def generate_batch(
-        self, prompts: Iterable[Prompt], *, n_parallel: int = 16, **options: "Unpack[Options]"
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        n_parallel: int | None = None,
+        **options: "Unpack[Options]",
     ) -> list[Reply]:
-        """As `generate` for each prompt, with up to `n_parallel` of them decoded in one step."""
-        if isinstance(prompts, str):
-            raise TypeError("prompts must be a list of prompts, not one string")
-        n_parallel = checks.integer("n_parallel", n_parallel, 1)
-        generations = [self._generation(prompt, options) for prompt in prompts]
-        width = min(n_parallel, len(generations), self._options.n_ubatch, MAX_SLOTS - 1)
-        while width and not self._run_batch(generations, width):
-            width //= 2
-        if not width:  # fitting leaves room for one session, and a batch needs two slots
-            for generation in generations:
-                collections.deque(self._run(generation), maxlen=0)
-        return [generation.reply() for generation in generations]
+        """As `generate` for each prompt. What it raises has the finished ones as `replies`."""
+        generations, errors = self._batch(prompts, options)
+        width, count = self._width(n_parallel), len(generations) + len(errors)
+        try:
+            if not errors:
+                results = run_batch(self._scheduler, generations, self._completion, width)
+                with contextlib.closing(results):
+                    errors = {i: error for i, error in results if isinstance(error, Exception)}
+            if errors:
+                raise of_prompt(min(errors), errors[min(errors)])
+        except BaseException as error:
+            replies = finished_replies(generations, count)
+            error.replies = replies  # type: ignore[attr-defined]
+            raise
+        return [generation.reply() for generation in generations.values()]
 
     def session(
         self,
@@ -144,19 +201,15 @@ class Model(TextSource):
     ) -> Session:
         """A new, empty sequence. Arguments that are left out take the model's values."""
         options = _override(self._options, self.info.n_ctx_train, n_ctx, n_ubatch, type_k, type_v)
-        sequence = self._sequence(options, checkpoint_bytes, checkpoint_interval)
-        session = Session(sequence, self._prompter, self._defaults)
-        with self._sessions_lock:
-            self._sessions.add(session)
-        return session
+        limits = self._limits_for(options, checkpoint_bytes, checkpoint_interval)
+        return Session(
+            self._prompter, self._defaults, self._scheduler, limits, self._drafts, self._progress
+        )
 
     def close(self) -> None:
         """Frees the weights, and closes the model's sessions."""
         self._native.close()
-        with self._sessions_lock:
-            sessions = list(self._sessions)
-        for session in sessions:
-            session.close()
+        self._scheduler.close()
 
     def __enter__(self) -> "Model":
         return self
@@ -164,43 +217,42 @@ class Model(TextSource):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, generation: Generation) -> Pieces:
-        """Borrows the session that served the last call; if that is busy, makes another."""
-        try:
-            session = self._idle.pop()
-        except IndexError:
-            session = self.session()
-        try:
-            yield from session._run(generation)
-        finally:
-            self._idle.append(session)
+    def _completion(self, generation: Generation) -> Completion:
+        return Completion(generation, self._limits, self._drafts, progress=self._progress)
 
-    def _run_batch(self, generations: Sequence[Generation], width: int) -> bool:
-        """Returns False, with nothing generated, if `width` sequences do not fit in memory."""
-        n_ctx = max(len(generation.prompt) + generation.limit for generation in generations)
-        options = replace(self._options, n_ctx=n_ctx, n_slots=width + 1)
-        try:
-            # Only the forks between prompts are ever returned to, so no interval falls due.
-            sequence = self._sequence(options, interval=n_ctx)
-            with sequence.context:
-                run_batch(generations, sequence)
-        except DeviceError as error:
-            if any(generation.tokens for generation in generations):
-                raise
-            _log.warning("A batch of %d does not fit, so a narrower one follows. %s", width, error)
-            return False
-        return True
+    def _width(self, n_parallel: int | None) -> int:
+        if n_parallel is None:
+            return self.n_parallel
+        return min(checks.integer("n_parallel", n_parallel, 1), MAX_PARALLEL)
 
-    def _sequence(
+    def _batch(
+        self, prompts: Iterable[Prompt], options: Options
+    ) -> tuple[dict[int, Generation], dict[int, Exception]]:
+        if isinstance(prompts, str):
+            raise TypeError("prompts must be a list of prompts, not one string")
+        check_names(options, Options)
+        generations: dict[int, Generation] = {}
+        errors: dict[int, Exception] = {}
+        for index, prompt in enumerate(prompts):
+            try:
+                generations[index] = self._generation(prompt, options)
+            except (Error, TypeError, ValueError) as error:
+                errors[index] = error
+        return generations, errors
+
+    def _limits_for(
         self, options: ContextOptions, budget: int | None = None, interval: int | None = None
-    ) -> TokenSequence:
-        """The last slot of a new context."""
+    ) -> Limits:
         budget = self._checkpoint_bytes if budget is None else _checkpoint_budget(budget)
         if interval is None:
             interval = max(CHECKPOINT_INTERVAL, options.n_ubatch)
-        interval = checks.integer("checkpoint_interval", interval, 1)
-        context = _native.Context(self._native, options)
-        return TokenSequence(context, options.n_slots - 1, budget, interval, self._progress)
+        return Limits(
+            n_ctx=checks.integer("n_ctx", options.n_ctx, 1, MAX_CONTEXT),
+            n_ubatch=options.n_ubatch,
+            types=(options.type_k, options.type_v),
+            n_checkpoints=budget // max(self.info.state_bytes, 1),
+            interval=checks.integer("checkpoint_interval", interval, 1),
+        )
 
 
 def _override(

@@ -1,32 +1,31 @@
 """One sequence's state."""
 
-import itertools
+import contextlib
 import os
 import threading
-import time
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
 from ._base import checks
-from ._engine import session_file
-from ._engine.checkpoints import RECENT
-from ._engine.generation import Generation, Options, Pieces, TextSource
-from ._engine.reply import Reply
-from ._engine.sequence import TokenSequence, check_room
+from ._engine.branch import Branch, Limits, check_room
+from ._engine.completion import Completion
+from ._engine.drafts import DraftSettings
+from ._engine.generation import Generation, Options
+from ._engine.marks import WORTH_A_CHECKPOINT
+from ._engine.requests import Evaluation, Progress, Request
+from ._engine.scheduler import Scheduler
+from ._engine.session_file import SessionFiles
+from ._engine.stream import TextSource
+from ._native import ALL_LOGITS, LAST_LOGITS, NO_LOGITS
 from ._text.prompts import Prompt, Prompter
 from ._text.tokenizer import token_ids
 from .errors import Error
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-# Replaying fewer tokens than this costs about as much as a checkpoint saves.
-WORTH_A_CHECKPOINT = 32
 
 
 class Session(TextSource):
@@ -36,24 +35,33 @@ class Session(TextSource):
     """
 
     def __init__(
-        self, sequence: TokenSequence, prompter: Prompter, defaults: dict[str, float]
+        self,
+        prompter: Prompter,
+        defaults: dict[str, float],
+        scheduler: Scheduler,
+        limits: Limits,
+        drafts: DraftSettings | None,
+        progress: Progress | None,
     ) -> None:
-        super().__init__(prompter, defaults)
-        self._sequence = sequence
-        self._context = sequence.context
+        super().__init__(prompter, defaults, scheduler)
+        self._branch = scheduler.pin(limits)
+        self._files = SessionFiles(prompter.model, scheduler, self._branch)
+        self._drafts = drafts
+        self._progress = progress
         self._lock = threading.RLock()
         self._closed = False
-        self._changes = 0  # tells a stream that another call came between two of its pieces
+        self._request: Request | None = None  # the last
         self._decoding = False  # whether the last call was an `eval` of one token
+        _sessions.add(self)
 
     @property
     def n_ctx(self) -> int:
-        return self._context.options.n_ctx
+        return self._branch.limits.n_ctx
 
     @property
     def n_ubatch(self) -> int:
         """The most tokens that one step evaluates."""
-        return self._context.options.n_ubatch
+        return self._branch.limits.n_ubatch
 
     @property
     def tokens(self) -> list[int]:
@@ -65,69 +73,70 @@ class Session(TextSource):
     def checkpoints(self) -> list[int]:
         """The lengths that `rewind` reaches without evaluating anything."""
         with self._lock:
-            length = len(self._open().tokens)
-            return [at for at, _ in self._sequence.checkpoints.kept if at <= length]
+            return [checkpoint.position for checkpoint in self._open().checkpoints]
 
     def eval(
         self, tokens: Iterable[int], logits: Literal["last", "all"] = "last"
     ) -> NDArray[np.float32]:
         """Appends tokens. Returns the last one's logits, [vocab], or all, [tokens, vocab]."""
-        n_vocab = self._context.info.n_vocab
+        n_vocab = self._scheduler.context.info.n_vocab
         ids = token_ids(tokens, n_vocab)
         if not ids:
             raise ValueError("tokens is empty: there is nothing to evaluate")
+        is_all = logits != "last" and checks.choice("logits", logits, ("last", "all")) == "all"
         with self._lock:
-            sequence = self._change()
-            if self._decoding and len(ids) == 1 and logits == "last":
-                out = _native.allocate(n_vocab, np.float32)
-                sequence.append(ids[0], out)
-                return out
-            mode = checks.choice("logits", logits, ("last", "all"))
-            length = len(sequence.tokens)
+            branch = self._change()
+            length = len(branch.tokens)
             check_room(length + len(ids), self.n_ctx)
-            out = _native.allocate((len(ids), n_vocab) if mode == "all" else n_vocab, np.float32)
-            seam = len(ids) > 1 or not self._decoding
-            far = length - sequence.checkpoints.last_position >= WORTH_A_CHECKPOINT
-            self._decoding = len(ids) == 1
-            sequence.extend(ids, marks=[length] if seam and far else (), logits=mode, out=out)
+            out = _native.allocate((len(ids), n_vocab) if is_all else n_vocab, np.float32)
+            request = Evaluation(
+                branch, ids, ALL_LOGITS if is_all else LAST_LOGITS, out, self._progress
+            )
+            is_seam = len(ids) > 1 or not self._decoding
+            if is_seam and length - branch.last_checkpoint >= WORTH_A_CHECKPOINT:
+                request.marks = [length]
+            self._decoding, self._request = len(ids) == 1, request
+            self._scheduler.finish(request)
         return out
 
     def rewind(self, n: int) -> None:
         """Keeps the first `n` tokens: restores the nearest checkpoint and replays the rest."""
         with self._lock:
             n = checks.integer("n", n, 0, len(self._open().tokens))
-            self._decoding = False
-            self._change().rewind(n)
+            branch, self._decoding = self._change(), False
+            kept = branch.tokens[:n]
+            self._scheduler.alone(lambda: branch.resume(branch, n))
+            if missing := kept[len(branch.tokens) :]:
+                self._request = request = Evaluation(
+                    branch, missing, NO_LOGITS, None, self._progress
+                )
+                self._scheduler.finish(request)
 
     def reset(self) -> None:
         """Forgets all tokens and frees the checkpoints."""
         with self._lock:
-            self._change().clear()
+            self._scheduler.alone(self._change().clear)
 
     def save(self, path: str | os.PathLike[str], metadata: Any = None) -> None:
         """Writes the state to a file, atomically, with anything that JSON can hold."""
         with self._lock:
-            session_file.save(
-                self._open(), self._prompter.model.fingerprint_v1(), Path(path), metadata
-            )
+            self._open()
+            self._files.save(Path(path), metadata)
 
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Replaces the state with a saved one, and returns the metadata saved with it."""
         with self._lock:
-            return session_file.load(
-                self._change(), self._prompter.model.fingerprint_v1(), Path(path)
-            )
-
-    def generate(self, prompt: Prompt, **options: "Unpack[Options]") -> Reply:
-        with self._lock:
-            return super().generate(prompt, **options)
+            self._change()
+            return self._files.load(Path(path))
 
     def close(self) -> None:
         """Frees the state, once a call under way in another thread has returned."""
         with self._lock:
+            if self._request:
+                self._request.cancel(ValueError("the session is closed"))
+            with contextlib.suppress(ValueError, Error):  # there is nothing left to free
+                self.reset()
             self._closed = True
-            self._context.close()
-            self._sequence.checkpoints.clear()
 
     def __enter__(self) -> "Session":
         return self
@@ -135,47 +144,52 @@ class Session(TextSource):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self) -> TokenSequence:
-        if self._closed:
+    def _open(self) -> Branch:
+        """Its branch, once a step that an interrupted call has left behind has ended."""
+        if self._closed or self._scheduler.context.closed:
             raise ValueError("the session is closed")
-        return self._sequence
+        if self._request and (self._request.is_cut_short or not self._request.is_done):
+            self._scheduler.settle()
+        return self._branch
 
-    def _change(self) -> TokenSequence:
-        self._changes += 1
-        return self._open()
+    def _change(self) -> Branch:
+        if self._request and not self._request.is_over:
+            self._request.cancel(
+                Error("This stream cannot go on: another call has changed its session.")
+            )
+        branch = self._open()
+        self._request = None
+        return branch
 
     def _generation(self, prompt: Prompt, options: Options) -> Generation:
         self._open()
         return super()._generation(prompt, options)
 
-    def _run(self, generation: Generation) -> Pieces:
-        # The lock is never held across a yield: a stream may be dropped, or move to another thread.
+    def _completion(self, generation: Generation) -> Completion:
         with self._lock:
-            self._decoding = False
-            generation.start(self._change(), self._marks(generation.prompt))
-            changes = self._changes
-        while True:
-            while generation.events:
-                yield generation.events.popleft()
-            if generation.finish_reason:
-                return
-            with self._lock:
-                if self._changes != changes:
-                    raise Error("This stream cannot go on: another call has changed its session.")
-                began = time.perf_counter()
-                self._open().append(generation.tokens[-1], None, generation.n_candidates)
-                generation.sample(self._context, 0)
-                generation.decode_seconds += time.perf_counter() - began
+            branch = self._change()
+            request = Completion(generation, branch.limits, self._drafts, branch, self._progress)
+            self._decoding, self._request = False, request
+            return request
 
-    def _marks(self, prompt: list[int]) -> set[int]:
-        """Where a prompt gets checkpoints: at its end, and where messages begin.
+    def _in_turn(self, work: Callable[[], None]) -> None:
+        with self._lock:
+            if self._closed:
+                raise ValueError("the session is closed")
+            work()
 
-        Each one ends a step. So an older message gets one only if the next message begins more
-        than a micro-batch after the last checkpoint, and it lies at least half of one after it.
-        """
-        starts = self._prompter.message_starts(prompt)
-        marks = starts[:1]  # a system prompt outlives its conversation
-        for start, following in itertools.pairwise(starts):
-            if following - marks[-1] > self.n_ubatch and start - marks[-1] >= self.n_ubatch // 2:
-                marks.append(start)
-        return {*marks, *starts[1 - RECENT :], len(prompt) - 1}
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _take_over_in_child() -> None:
+    """The threads that held these locks do not exist here."""
+    for session in _sessions:
+        if not session._lock.acquire(blocking=False):
+            session._lock = threading.RLock()
+        else:
+            session._lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_take_over_in_child)

@@ -1,10 +1,14 @@
 """The logits of a list of tokens, from this engine and from llama.cpp."""
 
+import collections
+
 import numpy as np
 
 import qwen3next_ggml as qn
 from qwen3next_ggml import _native
 from qwen3next_ggml.selftest.agreement import Peer
+
+from .models import random_tokens
 
 THREADS = 2
 ON_CPU = {"n_threads": THREADS}
@@ -29,6 +33,31 @@ def open_model(path, device="cpu", kernels="auto", **options):
 def open_native(path, device="cpu", **options):
     context = _native.ContextOptions(8, 8, 1)
     return _native.Model(path, devices=device, kernels="auto", context=context, **options)
+
+
+class Stepper:
+    """Runs steps on a context of its own. The i-th span of each goes to the i-th sequence."""
+
+    def __init__(self, model, type_k="f16", type_v="f16"):
+        self.context = _native.Context(model._native, model.n_threads)
+        self.sequences = collections.defaultdict(lambda: self.context.open((type_k, type_v)))
+
+    def step(self, *lengths, logits=_native.ALL_LOGITS, tentative=False):
+        """Returns the step's report."""
+        spans = [
+            _native.Span(self.sequences[i], random_tokens(n), logits, is_tentative=tentative)
+            for i, n in enumerate(lengths)
+        ]
+        self.context.eval(spans)
+        return self.context.report()
+
+    def commit(self):
+        self.context.reserve(self.sequences[0], 0)
+        return self.context.report()
+
+
+def last_report(model):
+    return model._scheduler.context.report()
 
 
 def logits_of(model, tokens, size=None, **options):

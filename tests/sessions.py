@@ -3,13 +3,9 @@
 import numpy as np
 
 from qwen3next_ggml import _native
-from qwen3next_ggml.selftest import reference
-from qwen3next_ggml.selftest.agreement import peer_options
 from qwen3next_ggml.selftest.reference import log_softmax
-from qwen3next_ggml.selftest.weights import load_weights
 
-from .engines import accuracy_bound, peer_logits
-from .models import random_tokens
+from .engines import accuracy_bound
 
 
 def user(content):
@@ -26,20 +22,10 @@ def fresh_logits(model, tokens, **options):
 
 
 def assert_close(model, logits, expected):
-    """Two runs, of a row of logits or of several, differ by no more than the accuracy bound."""
+    """Every row of two runs agrees within what the accuracy bound allows for exact weights."""
     ours, theirs = log_softmax(np.array([logits, expected], np.float64))
-    errors = np.abs(ours - theirs).mean(axis=-1)
-    bound = accuracy_bound(0, model.info.devices)
-    if errors.mean() > bound:  # llama.cpp's share only raises the bound, and takes time to find
-        bound = accuracy_bound(_peer_error(model), model.info.devices)
-    assert errors.mean() <= bound, f"{errors.mean():.4f} > {bound:.4f}; by row: {errors.round(4)}"
-
-
-def _peer_error(model):
-    tokens = random_tokens(64)
-    exact = reference.Model(load_weights(model.path)).eval(tokens)
-    theirs = peer_logits(model.path, tokens, peer_options(model))
-    return np.abs(log_softmax(theirs) - log_softmax(exact)).mean()
+    errors, bound = np.abs(ours - theirs).mean(axis=-1), accuracy_bound(0, model.info.devices)
+    assert errors.max() <= bound, f"over {bound}; by row: {errors.round(4)}"
 
 
 def assert_holds(model, session, tokens, **options):
@@ -48,20 +34,26 @@ def assert_holds(model, session, tokens, **options):
     assert_close(model, session.eval([7]), fresh_logits(model, [*tokens, 7], **options))
 
 
+def assert_replies_match(model, prompts, replies):
+    """Every row of logits that was sampled, by its `logprobs`, is that of a fresh sequence."""
+    for prompt, reply in zip(prompts, replies, strict=True):
+        with model.session() as session:
+            rows = session.eval([*prompt, *reply.tokens[:-1]], logits="all")[len(prompt) - 1 :]
+        for row, seen in zip(log_softmax(rows.astype(np.float64)), reply.logprobs, strict=True):
+            errors = [abs(row[each.token] - each.logprob) for each in (seen, *seen.top)]
+            assert np.mean(errors) <= accuracy_bound(0, model.info.devices)
+
+
 def record_steps(monkeypatch):
     """A list that grows by (tokens, sequences) with every step that any context takes."""
-    steps, evaluate, repeat = [], _native.Context.eval, _native.Context.repeat
+    steps, evaluate = [], _native.Context.eval
 
-    def recording(context, tokens, **options):
-        steps.append((len(tokens), options.get("n_seqs", 1)))
-        evaluate(context, tokens, **options)
-
-    def repeating(context, token, out):
-        steps.append((1, 1))
-        repeat(context, token, out)
+    def recording(context, spans, *results):
+        done = evaluate(context, spans, *results)
+        steps.append((sum(len(span.tokens) + span.n_predicted for span in spans), len(spans)))
+        return done
 
     monkeypatch.setattr(_native.Context, "eval", recording)
-    monkeypatch.setattr(_native.Context, "repeat", repeating)
     return steps
 
 

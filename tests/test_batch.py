@@ -2,36 +2,24 @@ import numpy as np
 import pytest
 
 import qwen3next_ggml as qn
-from qwen3next_ggml import _native
+
 from qwen3next_ggml._engine.generation import Generation
 
+from .engine.test_loader import narrow
 from .models import random_tokens
-from .sessions import assert_close, evaluated, fresh_logits, record_steps, user
+from .sessions import assert_replies_match, evaluated, record_steps, user
 
 
 @pytest.mark.parametrize("n_parallel", [1, 3, 16])
 def test_each_sequence_gets_the_logits_it_gets_alone(device_model, monkeypatch, n_parallel):
-    seen, sample = [], Generation.sample
-
-    def watch(generation, context, row):
-        rows = steps[-1][1]
-        logits = np.empty((rows, device_model.info.n_vocab), np.float32)
-        context.read_logits(logits)
-        seen.append((generation.prompt + generation.tokens, logits[row]))
-        generation.limit = 1 + len(generation.prompt) % 5  # so that they finish at different times
-        return sample(generation, context, row)
-
-    monkeypatch.setattr(Generation, "sample", watch)
     steps = record_steps(monkeypatch)
-    prompts = [random_tokens(n, seed=n % 2) for n in (4, 21, 10, 3, 9, 32, 1, 14, 4)]
+    prompts = [random_tokens(n, seed=n) for n in (4, 21, 10, 3, 9, 32, 1, 14, 5)]
     replies = device_model.generate_batch(
-        prompts, n_parallel=n_parallel, max_tokens=5, ignore_eos=True, seed=0
+        prompts, n_parallel=n_parallel, max_tokens=12, stop=list("aeiou123"), seed=0, logprobs=8
     )
-    assert [len(reply.tokens) for reply in replies] == [1 + len(p) % 5 for p in prompts]
-    assert max(sequences for _, sequences in steps) == min(n_parallel, 8)
-    assert len(seen) == sum(len(reply.tokens) for reply in replies)
-    alone = [fresh_logits(device_model, tokens) for tokens, _ in seen]
-    assert_close(device_model, [logits for _, logits in seen], alone)
+    assert len({len(reply.tokens) for reply in replies}) > 1
+    assert max(sequences for _, sequences in steps) == min(n_parallel, 9)
+    assert_replies_match(device_model, prompts, replies)
 
 
 def test_replies_are_those_of_generate_in_the_prompts_order(model):
@@ -70,18 +58,51 @@ def test_a_wrong_prompt_fails_before_any_work(model, monkeypatch):
     assert steps == []
 
 
-@pytest.mark.parametrize(("room", "width"), [(4, 2), (1, 1)])
-def test_a_batch_narrows_until_it_fits(model, monkeypatch, caplog, room, width):
-    def open_context(context, native, options):
-        if options.n_slots > room:
-            raise qn.DeviceError("too little memory")
-        opener(context, native, options)
+def test_an_error_names_its_prompt(model):
+    with pytest.raises(qn.ContextFullError, match=r"^Prompt 1: The context is full") as raised:
+        model.generate_batch(["a", [1] * 1024])
+    assert (raised.value.index, raised.value.replies) == (1, [None, None])
 
-    prompts, options = ["a", "b", "c", "d"], {"max_tokens": 3, "temperature": 0, "ignore_eos": True}
-    expected = [reply.tokens for reply in model.generate_batch(prompts, **options)]
-    opener = _native.Context.__init__
-    monkeypatch.setattr(_native.Context, "__init__", open_context)
+
+@pytest.fixture
+def poisoned(tmp_path):
+    """Token 7 makes every later logit NaN."""
+    path = narrow().scale("token_embd.weight", np.nan, 7).write(tmp_path / "m.gguf")
+    with qn.Model(path, "cpu", n_threads=1) as opened:
+        yield opened
+
+
+def test_a_bad_prompt_costs_only_itself(poisoned):
+    prompts, options = [[1, 2], [1, 7], "", [1, 3]], {"max_tokens": 3, "logit_bias": {7: -np.inf}}
+    results = dict(poisoned.iter_batch(prompts, **options))
+    assert [type(results[i]) for i in range(4)] == [
+        qn.Reply,
+        qn.ModelFileError,
+        ValueError,
+        qn.Reply,
+    ]
+    with pytest.raises(qn.ModelFileError, match=r"^Prompt 1: .*NaN") as raised:
+        poisoned.generate_batch([[1, 2], [1, 7], [1, 3]], **options)
+    assert [reply and len(reply.tokens) for reply in raised.value.replies] == [3, None, 3]
+
+
+def test_results_come_as_they_finish(model, monkeypatch):
     steps = record_steps(monkeypatch)
-    assert [reply.tokens for reply in model.generate_batch(prompts, **options)] == expected
-    assert max(sequences for _, sequences in steps) == width
-    assert "too little memory" in caplog.text
+    prompts = [random_tokens(4), random_tokens(1020, seed=1)]
+    results = model.iter_batch(prompts, max_tokens=200, ignore_eos=True, seed=0)
+    assert next(results)[0] == 1
+    assert len(steps) < 20
+    assert next(results)[0] == 0
+
+
+def test_ctrl_c_keeps_the_finished_replies(model, monkeypatch):
+    def interrupt(generation, token):
+        if generation.prompt == [3]:
+            raise KeyboardInterrupt
+        accept(generation, token)
+
+    accept = Generation.accept
+    monkeypatch.setattr(Generation, "accept", interrupt)
+    with pytest.raises(KeyboardInterrupt) as raised:
+        model.generate_batch([[1], [3], [2]], n_parallel=1, max_tokens=2, ignore_eos=True)
+    assert [reply and len(reply.tokens) for reply in raised.value.replies] == [2, None, 2]

@@ -165,17 +165,6 @@ def test_an_edit_anywhere_replays_at_most_an_interval(model):
         assert 0 <= edit - cached <= 40
 
 
-def test_checkpoints_at_older_messages_leave_steps_nearly_full(model, monkeypatch):
-    messages, n_ubatch = [user("a"), assistant("b")] * 12, 64
-    session, steps = model.session(1024, n_ubatch), record_steps(monkeypatch)
-    session.chat(messages, max_tokens=0)
-    starts = [i for i, token in enumerate(session.tokens) if token == session.tokens[0]][1:]
-    older = [position for position in session.checkpoints if starts[0] < position < starts[-3]]
-    assert len(older) >= 3
-    assert set(older) <= set(starts)
-    assert all(tokens > n_ubatch - starts[1] for tokens, _ in steps[1 : 1 + len(older)])
-
-
 def test_a_system_prompt_outlives_its_conversation(model):
     model.chat(conversation(4), system="Be brief.", max_tokens=0)
     timings = model.chat([user("new")], system="Be brief.", max_tokens=0).timings

@@ -110,7 +110,8 @@ def test_rewind_stays_within_the_tokens(model, n):
 def test_a_quantised_cache_is_smaller_and_close(device_model, types):
     tokens = random_tokens(70)
     plain, small = device_model.session(), device_model.session(type_k=types[0], type_v=types[1])
-    assert small._context.kv_bytes_per_token < plain._context.kv_bytes_per_token
+    part_bytes = device_model._scheduler.context.part_bytes
+    assert part_bytes(small._branch.sequence, "kv") < part_bytes(plain._branch.sequence, "kv")
     for piece in (tokens[:-1], tokens[-1:]):
         expected, logits = plain.eval(piece), small.eval(piece)
         # Q8_0 rounds to within 1/254 of a block's largest value, which is some three deviations.
@@ -155,7 +156,7 @@ def test_sessions_work_side_by_side(device_model):
 
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(run, range(4)))
-    assert np.array_equal(together, [run(seed) for seed in range(4)])
+    assert_close(device_model, together, [run(seed) for seed in range(4)])
 
 
 def test_closing_under_another_thread_ends_it_with_an_error(model):

@@ -68,19 +68,19 @@ public:
     Contender(const std::vector<const Device*>& devices, int n_threads, const DeltaRule& op,
               const portable::ChunkJoiner& joiner)
         : engine_(devices, QN_KERNELS_CHUNKED, n_threads, nullptr), state_(op.state) {
-        const Batch batch{1, int(op.q->ne[1])};
-        engine_.build(batch, portable::max_delta_rule_nodes(1, batch.n_tokens), QN_INSPECT_OFF,
-                      [&](Builder& b, Ops&) {
-                          b.begin({"delta_rule", "portable", devices.front()});
-                          out_ = keep(b.emit(portable::chunked_form(b, op, joiner)));
-                      });
+        step_.n_rows = op.n_tokens();
+        graph_ = engine_.build(step_, portable::max_delta_rule_nodes(1, step_.n_rows),
+                               QN_INSPECT_OFF, /*is_small=*/false, [&](Builder& b, Ops&) {
+                                   b.begin({"delta_rule", "portable", devices.front()});
+                                   out_ = keep(b.emit(portable::chunked_form(b, op, joiner)));
+                               });
         megabytes = double(engine_.bytes_on(*devices.front())) / 1e6;
     }
 
     void run() {
         ggml_backend_tensor_memset(state_, 0, 0, ggml_nbytes(state_));
         const auto start = std::chrono::steady_clock::now();
-        engine_.run(nullptr);
+        graph_.run();
         const std::chrono::duration<double, std::milli> elapsed =
             std::chrono::steady_clock::now() - start;
         best_ms = std::min(best_ms, elapsed.count());
@@ -95,7 +95,9 @@ public:
     double best_ms = INFINITY, megabytes;
 
 private:
+    Step step_;
     Engine engine_;
+    Graph graph_;
     Tensor state_, out_;
 };
 

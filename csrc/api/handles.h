@@ -17,6 +17,7 @@ struct LoadedModel {
     GgufFile file;
     std::unique_ptr<GgufFile> draft_file;
     Model model;
+    qn_context_options room;
     std::optional<Tokenizer> tokenizer;
     std::string device_names;
     std::map<std::string, std::string> metadata;
@@ -56,8 +57,8 @@ struct qn_model {
 };
 
 struct qn_context {
-    qn_context(const qn_model& model, const qn_context_options& options)
-        : loaded(model.loaded), context(loaded->model, options) {}
+    qn_context(const qn_model& model, int n_threads, uint64_t pool_bytes)
+        : loaded(model.loaded), context(loaded->model, n_threads, pool_bytes) {}
 
     std::shared_ptr<const qn::LoadedModel> loaded;
     qn::Context context;

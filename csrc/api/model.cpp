@@ -22,7 +22,8 @@ LoadedModel::LoadedModel(const char* path, const qn_model_options& options)
       draft_file(options.load_draft && options.draft_path
                      ? std::make_unique<GgufFile>(options.draft_path)
                      : nullptr),
-      model(file, draft_file.get(), options) {
+      model(file, draft_file.get(), options),
+      room(options.context) {
     const Metadata& header = file.metadata();
     if (Tokenizer::is_in(header)) tokenizer.emplace(header, model.n_vocab());
     for (const std::string& key : header.keys()) {
@@ -67,7 +68,16 @@ void qn_model_describe(const qn_model* handle, qn_model_info* info) {
         info->n_params += tensor.ne[0] * tensor.ne[1] * tensor.ne[2] * tensor.ne[3];
         info->weight_bytes += tensor.size;
     }
-    info->weight_bytes_per_token = model.weight_bytes_per_token();
+    const Model::Reads reads = model.bytes_per_token();
+    info->weight_bytes_per_token = reads.weights;
+    info->expert_bytes_per_token = reads.experts;
+    info->draft_bytes = reads.draft;
+    const auto& is_delta = model.config().is_delta;
+    const auto n_caches =
+        std::count(is_delta.begin(), is_delta.end(), false) + info->has_prediction_block;
+    info->kv_bytes_per_token = uint64_t(
+        double(n_caches) * kv_bytes(model.config(), loaded.room.type_k, loaded.room.type_v));
+    info->n_ctx_fit = model.placement().n_ctx_fit;
     info->state_bytes = model.state_bytes();
 }
 

@@ -28,35 +28,59 @@ Tensor feed_forward(Ops& ops, Tensor x, const DenseWeights& w) {
     return ops.project_add(ops.gated_project(x, w.norm, w.mlp.gate, w.mlp.up), w.mlp.down, x);
 }
 
+Tensor feed_forward(Ops& ops, Tensor x, const Layer& layer) {
+    return std::visit([&](const auto& w) { return feed_forward(ops, x, w); }, layer.feed_forward);
+}
+
 }  // namespace
 
-Tensor transformer(Ops& ops, Tensor x, const Weights& weights, const Sequences& sequences,
-                   qn_logits_mode wanted) {
+Tensor trunk(Ops& ops, Tensor x, const Weights& weights, const Layout& layout,
+             const RowList& wanted) {
     ops.trace({{"embedding", x}});
-    const int n_layer = int(weights.layers.size());
-    for (int i = 0; i < n_layer; ++i) {
+    for (size_t i = 0; i < weights.layers.size(); ++i) {
         const Layer& layer = weights.layers[i];
         ops.set_trace_prefix(join("blk.", i, '.'));
         if (const auto* delta = std::get_if<DeltaWeights>(&layer.mixer)) {
-            x = delta_layer(ops, x, *delta, sequences.delta(i));
+            x = delta_layer(ops, x, *delta, std::get<DeltaState>(layout.layers[i]));
         } else {
             x = attention_layer(ops, x, std::get<AttentionWeights>(layer.mixer),
-                                sequences.cache(i));
+                                std::get<KvCache>(layout.layers[i]));
         }
         ops.trace({{"mixed", x}});
 
-        // From the last mixer on, a token affects nothing but its own logits.
-        if (i == n_layer - 1 && wanted == QN_LOGITS_NONE) return nullptr;
-        if (i == n_layer - 1 && wanted == QN_LOGITS_LAST && sequences.count == 1)
-            x = ops.last_token(x);
-
-        x = std::visit([&](const auto& w) { return feed_forward(ops, x, w); }, layer.feed_forward);
+        // From the last mixer on, a row affects no other.
+        if (i + 1 == weights.layers.size()) x = ops.take_rows(x, wanted);
+        if (!x) break;
+        x = feed_forward(ops, x, layer);
         ops.trace({{"out", x}});
     }
-    Tensor logits = ops.logits(x, weights.output_norm, weights.output);
     ops.set_trace_prefix("");
+    return x;
+}
+
+Tensor head(Ops& ops, Tensor x, const Norm& norm, Tensor matrix) {
+    Tensor logits = ops.logits(x, norm, matrix);
     ops.trace({{"logits", logits}});
     return logits;
+}
+
+Tensor prediction_input(Ops& ops, Tensor embedded, Tensor x, Tensor carried,
+                        const Weights& weights) {
+    const PredictionBlock& block = *weights.prediction;
+    Tensor pairs = ops.pair_rows({embedded, x, carried, nullptr, weights.output_norm,
+                                  block.embedding_norm, block.hidden_norm});
+    return ops.project_add(pairs, block.eh_proj, nullptr);
+}
+
+Tensor predict(Ops& ops, Tensor input, const PredictionBlock& block, const KvCache& cache) {
+    Tensor x = attention_layer(ops, input, std::get<AttentionWeights>(block.layer.mixer), cache);
+    return feed_forward(ops, x, block.layer);
+}
+
+void remember(Ops& ops, Tensor input, const PredictionBlock& block, const KvCache& cache) {
+    const auto& w = std::get<AttentionWeights>(block.layer.mixer);
+    const auto [k, v] = ops.norm_project(input, w.norm, {w.k, w.v});
+    ops.qk_norm_rope(nullptr, k, v, w, cache);
 }
 
 }  // namespace qn

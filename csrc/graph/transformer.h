@@ -2,23 +2,26 @@
 #pragma once
 
 #include "ops/ops.h"
-#include "state/memory.h"
+#include "state/layout.h"
 
 namespace qn {
 
-// The state of the sequences in one step, layer by layer.
-struct Sequences {
-    const Memory& memory;
-    ggml_context* ctx;
-    int first_slot, count;
+// From embeddings to the residual stream after the last layer, advancing the step's sequences. Only
+// the `wanted` rows come out; null if there are none.
+Tensor trunk(Ops& ops, Tensor x, const Weights& weights, const Layout& layout,
+             const RowList& wanted);
 
-    DeltaState delta(int layer) const { return memory.delta_state(ctx, layer, first_slot, count); }
-    KvCache cache(int layer) const { return memory.kv_cache(ctx, layer, first_slot, count); }
-};
+// Logits [n_vocab, rows].
+Tensor head(Ops& ops, Tensor x, const Norm& norm, Tensor matrix);
 
-// From embeddings [n_embd, tokens] to logits [n_vocab, rows], advancing the sequences. Null for
-// QN_LOGITS_NONE.
-Tensor transformer(Ops& ops, Tensor x, const Weights& weights, const Sequences& sequences,
-                   qn_logits_mode wanted);
+// The prediction block's input, for tokens whose embeddings are given. See ops/pair_rows.h.
+Tensor prediction_input(Ops& ops, Tensor embedded, Tensor x, Tensor carried,
+                        const Weights& weights);
+
+// The block's residual stream, which its head turns into guesses.
+Tensor predict(Ops& ops, Tensor input, const PredictionBlock& block, const KvCache& cache);
+
+// Only the block's keys and values, which is all that later guesses need of these tokens.
+void remember(Ops& ops, Tensor input, const PredictionBlock& block, const KvCache& cache);
 
 }  // namespace qn

@@ -25,8 +25,8 @@ typedef enum {
     QN_OK,
     QN_INVALID_ARGUMENT,
     QN_MODEL_FILE_ERROR,
-    QN_DEVICE_ERROR, /* includes too little memory, on the host as well */
-    QN_CONTEXT_FULL,
+    QN_DEVICE_ERROR,
+    QN_OUT_OF_MEMORY, /* on a device or the host; the call has changed nothing */
     QN_CANCELLED,
     QN_INTERNAL_ERROR
 } qn_status;
@@ -69,9 +69,9 @@ typedef enum {
 
 typedef enum { QN_KV_F16, QN_KV_Q8_0 } qn_kv_type;
 
+/* What fitting and splitting leave room for: one sequence, and its steps. */
 typedef struct {
-    int32_t n_ctx;     /* tokens that each slot can hold */
-    int32_t n_slots;   /* sequences held side by side */
+    int32_t n_ctx;     /* tokens in the sequence */
     int32_t n_ubatch;  /* most tokens in one step */
     int32_t n_threads; /* at least 1 */
     qn_kv_type type_k;
@@ -115,6 +115,7 @@ typedef struct {
     int32_t n_layer;
     int32_t n_embd;
     int32_t n_ctx_train;
+    int32_t n_ctx_fit;         /* the longest sequence that the GPUs have room for */
     int32_t n_gpu_layers;      /* resolved */
     int32_t n_cpu_moe;         /* resolved */
     bool has_prediction_block; /* one was loaded */
@@ -125,6 +126,9 @@ typedef struct {
     uint64_t n_params;
     uint64_t weight_bytes;
     uint64_t weight_bytes_per_token; /* read by one decode step */
+    uint64_t expert_bytes_per_token; /* those of routed experts among them */
+    uint64_t draft_bytes;            /* read by the prediction block for one draft */
+    uint64_t kv_bytes_per_token;     /* in the types that fitting assumed */
     uint64_t state_bytes;            /* recurrent and conv state of one sequence */
 } qn_model_info;
 
@@ -167,60 +171,120 @@ typedef struct {
 
 qn_status qn_token_describe(const qn_model* model, int32_t token, qn_token_info* info);
 
-/* ---- Contexts: the state of some sequences, and the means to advance them ---- */
+/* ---- Contexts: a model's sequences, and the means to advance them ---- */
 
 typedef struct qn_context qn_context;
 
-qn_status qn_context_open(const qn_model* model, const qn_context_options* options,
+/* Sequences take memory from the devices as they grow, up to `pool_bytes` in all. */
+qn_status qn_context_open(const qn_model* model, int32_t n_threads, uint64_t pool_bytes,
                           qn_context** context);
 void qn_context_close(qn_context* context);
 
-typedef enum { QN_LOGITS_NONE, QN_LOGITS_LAST, QN_LOGITS_ALL } qn_logits_mode;
+/* It lasts until it or its context is closed. */
+typedef int64_t qn_sequence;
 
-/* One micro-batch: up to n_ubatch tokens for one slot, or one token each for adjacent slots. */
+qn_status qn_sequence_open(qn_context* context, qn_kv_type type_k, qn_kv_type type_v,
+                           qn_sequence* sequence);
+
+/* A copy, which shares the source's KV cache. With `parked` it is made in RAM. */
+qn_status qn_sequence_fork(qn_context* context, qn_sequence source, bool parked,
+                           qn_sequence* sequence);
+void qn_sequence_close(qn_context* context, qn_sequence sequence);
+
+qn_status qn_sequence_length(qn_context* context, qn_sequence sequence, int32_t* length);
+
+/* Brings it to the devices, with room for more tokens. A step does the same for its spans. */
+qn_status qn_sequence_reserve(qn_context* context, qn_sequence sequence, int32_t n_tokens);
+
+/* Moves it to RAM, but for the KV cache that it shares with sequences on the devices. */
+qn_status qn_sequence_park(qn_context* context, qn_sequence sequence);
+
 typedef struct {
-    const int32_t* tokens; /* [n_seqs][n_tokens] */
-    int32_t n_tokens;
-    int32_t first_slot;
-    int32_t n_seqs;
-    qn_logits_mode logits; /* LAST keeps a row for each sequence, ALL one for each token */
-    int32_t n_candidates;  /* the largest qn_sampler_candidates() of those that will sample, or 0 */
-} qn_step;
+    uint64_t device_bytes;
+    uint64_t parked_bytes;
+} qn_usage;
 
-/* Appends the tokens and returns when the device has finished. A refused step changes nothing; if
- * the device fails during one, its slots are emptied. */
-qn_status qn_eval(qn_context* context, const qn_step* step);
+/* What these sequences hold together; with NULL, all of them. */
+qn_status qn_context_usage(qn_context* context, const qn_sequence* sequences, size_t count,
+                           qn_usage* usage);
 
-/* Copies the last step's logits, [rows][n_vocab]. `count` must be their number. */
-qn_status qn_logits(qn_context* context, float* logits, size_t count);
+/* The parts of a sequence, in the same form on every device. */
+typedef enum {
+    /* state_bytes of float32. For each delta layer: the conv state [kernel - 1][channels], then the
+     * recurrent state [value head][Dv][Dk]. */
+    QN_PART_STATE,
+    /* For each attention layer: `count` rows of keys from token `first` on, then of values. */
+    QN_PART_KV,
+    /* With a prediction block, and otherwise empty: its own rows, as above, and the trunk's last
+     * hidden state in float32. */
+    QN_PART_PREDICTION_KV,
+    QN_PART_HIDDEN
+} qn_part;
 
-/* A row of them where it lies in RAM, until the next step. From a GPU, the first call fetches all
- * rows. */
-qn_status qn_logits_row(qn_context* context, int32_t row, const float** logits);
+/* Of a part; of one token's, for the rows. */
+qn_status qn_sequence_part_bytes(qn_context* context, qn_sequence sequence, qn_part part,
+                                 size_t* size);
+qn_status qn_sequence_read(qn_context* context, qn_sequence sequence, qn_part part, int32_t first,
+                           int32_t count, void* data, size_t size);
 
-/* How many tokens the slot holds; -1 if there is no such slot. */
-int32_t qn_slot_length(const qn_context* context, int32_t slot);
-qn_status qn_slot_reset(qn_context* context, int32_t slot);
-qn_status qn_slot_copy(qn_context* context, int32_t from, int32_t to);
+/* These two restore a sequence: new rows are zeros, and the caller vouches for the state. Rows must
+ * be written before it is forked. */
+qn_status qn_sequence_resize(qn_context* context, qn_sequence sequence, int32_t length);
+qn_status qn_sequence_write(qn_context* context, qn_sequence sequence, qn_part part, int32_t first,
+                            int32_t count, const void* data, size_t size);
 
-/* A checkpoint: state_bytes of float32, the same on every device. For each delta layer it holds the
- * conv state [kernel - 1][channels], then the recurrent state [value head][Dv][Dk]. Writing one
- * sets the slot's length; the caller vouches that the KV cache holds the first `length` tokens. */
-qn_status qn_state_read(qn_context* context, int32_t slot, void* data, size_t size);
-qn_status qn_state_write(qn_context* context, int32_t slot, int32_t length, const void* data,
-                         size_t size);
+/* ---- Steps ---- */
 
-/* KV cache rows of the tokens [first, first + count), the same on every device: for each attention
- * layer, `count` rows of keys and then of values, in the context's types. */
-size_t qn_kv_bytes_per_token(const qn_context* context);
-qn_status qn_kv_read(qn_context* context, int32_t slot, int32_t first, int32_t count, void* data,
-                     size_t size);
-qn_status qn_kv_write(qn_context* context, int32_t slot, int32_t first, int32_t count,
-                      const void* data, size_t size);
-
-/* ---- Sampling ---- */
+#define QN_MAX_DRAFTS 7
 
 typedef struct qn_sampler qn_sampler;
+
+typedef enum { QN_LOGITS_NONE, QN_LOGITS_LAST, QN_LOGITS_ALL } qn_logits_mode;
+
+/* Tokens to append to a sequence. */
+typedef struct {
+    qn_sequence sequence;
+    int32_t n_tokens;
+    qn_logits_mode logits;
+    qn_sampler* sampler; /* that will choose from them, or NULL */
+    bool samples;        /* whether the step has it choose at once */
+    /* All tokens but the first are drafts. Each gets a row of logits, and may yet be taken back. */
+    bool is_tentative;
+    int32_t n_predicted; /* drafts that the prediction block adds to a lone token */
+    int32_t n_imposed;   /* for benchmarks, how many drafts count as right; otherwise -1 */
+} qn_span;
+
+typedef struct {
+    bool evaluated;    /* set once the sequence has advanced */
+    int32_t first_row; /* of its logits */
+    /* The token after the span's first, and one more for each draft that had guessed the last.
+     * The sequence keeps those drafts alone. */
+    int32_t n_sampled;
+    bool failed; /* qn_sample on the next row says why */
+    int32_t sampled[8];
+    int32_t drafts[QN_MAX_DRAFTS];
+} qn_span_result;
+
+/* One pass over the weights for all spans, whose `tokens` lie one after the other. It returns when
+ * the devices have finished. A refused step changes nothing; if a device fails during one, its
+ * sequences are emptied. */
+qn_status qn_eval(qn_context* context, const qn_span* spans, size_t n_spans, const int32_t* tokens,
+                  qn_span_result* results);
+
+/* Takes back all but the first tokens of a tentative span, before any other use of its sequence. */
+qn_status qn_sequence_keep(qn_context* context, qn_sequence sequence, int32_t n_tokens);
+
+/* Leaves one row: the prediction block's logits for what would follow `token` in the sequence. */
+qn_status qn_predict(qn_context* context, qn_sequence sequence, int32_t token);
+
+/* Copies rows of the last step's logits, [rows][n_vocab]. They last until the context's next step,
+ * or the next use of a sequence that had a tentative span. */
+qn_status qn_logits(qn_context* context, int32_t first_row, float* logits, size_t count);
+
+/* A row of them where it lies in RAM. From a GPU, the first call may fetch all rows. */
+qn_status qn_logits_row(qn_context* context, int32_t row, const float** logits);
+
+/* ---- Sampling ---- */
 
 typedef struct {
     int32_t token;

@@ -114,14 +114,18 @@ void Model::embed_for_prediction(const int32_t* tokens, int count, float* out,
     look_up(weights().prediction.value().embedding, tokens, count, out, n_threads);
 }
 
-uint64_t Model::weight_bytes_per_token() const {
-    uint64_t bytes = 0;
+Model::Reads Model::bytes_per_token() const {
+    Reads reads;
+    const auto& block = weights().prediction;
     for (const Recipe& recipe : blueprint_.recipes) {
-        if (recipe.layer == Recipe::kEmbeddingLayer || recipe.predicts) continue;
-        bytes += recipe.tensor->ne[2] > 1 ? recipe.size() / config_.n_expert * config_.n_expert_used
-                                          : recipe.size();
+        if (recipe.layer == Recipe::kEmbeddingLayer) continue;
+        const bool is_routed = recipe.tensor->ne[2] > 1;
+        const uint64_t bytes =
+            is_routed ? recipe.size() / config_.n_expert * config_.n_expert_used : recipe.size();
+        if (recipe.predicts || (block && recipe.tensor == block->head)) reads.draft += bytes;
+        if (!recipe.predicts) reads.weights += bytes, reads.experts += is_routed ? bytes : 0;
     }
-    return bytes;
+    return reads;
 }
 
 uint64_t Model::state_bytes() const {

@@ -32,7 +32,12 @@ public:
     // The same from the prediction block's embeddings.
     void embed_for_prediction(const int32_t* tokens, int count, float* out, int n_threads) const;
 
-    uint64_t weight_bytes_per_token() const;
+    // What one token reads.
+    struct Reads {
+        uint64_t weights = 0, experts = 0;  // the routed experts are among the weights
+        uint64_t draft = 0;                 // the prediction block, with its head
+    };
+    Reads bytes_per_token() const;
     uint64_t state_bytes() const;
     qn_fingerprints fingerprints() const { return fingerprinter_.get(); }
 

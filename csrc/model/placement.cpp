@@ -31,18 +31,16 @@ Sizes measure(const Config& config, const std::vector<Recipe>& recipes,
         if (recipe.layer != 0) continue;
         token_floats += double(recipe.tensor->ne[1]) * (recipe.routed ? config.n_expert_used : 1);
     }
-    sizes.scratch = token_floats * sizeof(float) * context.n_ubatch;
+    // Some kernels read a copy of a layer's KV cache, and an extent is copied as it grows.
+    sizes.scratch = token_floats * sizeof(float) * context.n_ubatch +
+                    context.n_ctx * kv_bytes(config, QN_KV_F16, QN_KV_F16);
 
-    const auto bytes_each = [](qn_kv_type type) {
-        return double(ggml_type_size(kv_type(type))) / double(ggml_blck_size(kv_type(type)));
-    };
-    const double kv = double(context.n_ctx) * config.attention.dim * config.attention.n_kv *
-                      (bytes_each(context.type_k) + bytes_each(context.type_v));
+    const double kv = context.n_ctx * kv_bytes(config, context.type_k, context.type_v);
     const double delta = double(conv_state_bytes(config) + recurrent_state_bytes(config));
     for (int i = 0; i < config.n_layer(); ++i) {
-        sizes.state[i] = context.n_slots * (config.is_delta[i] ? delta : kv);
+        sizes.state[i] = config.is_delta[i] ? delta : kv;
     }
-    if (recipes.back().predicts) sizes.state.back() = context.n_slots * kv;
+    if (recipes.back().predicts) sizes.state.back() = kv;
     return sizes;
 }
 
@@ -146,7 +144,16 @@ Placement place(const Config& config, const std::vector<Recipe>& recipes,
     for (;;) {
         Placement placement = split(sizes, stages, shares, first, n_cpu_moe);
         const Shortage shortage = find_shortage(placement, sizes, fit, free_bytes);
-        if (!shortage.device) return placement;
+        if (!shortage.device) {
+            qn_context_options room = options.context;
+            for (int stride = 1 << 23; stride > 0; stride /= 2) {
+                room.n_ctx = placement.n_ctx_fit + stride;
+                if (!find_shortage(placement, measure(config, recipes, room), true, free_bytes)
+                         .device)
+                    placement.n_ctx_fit = room.n_ctx;
+            }
+            return placement;
+        }
         if (fit && n_cpu_moe < n_moe) {
             ++n_cpu_moe;
         } else if (fit && options.n_gpu_layers < 0 && first < n_layer) {
@@ -155,6 +162,13 @@ Placement place(const Config& config, const std::vector<Recipe>& recipes,
             throw out_of_memory(*shortage.device, "the model", uint64_t(shortage.needed_bytes));
         }
     }
+}
+
+double kv_bytes(const Config& config, qn_kv_type type_k, qn_kv_type type_v) {
+    const auto each = [](qn_kv_type type) {
+        return double(ggml_type_size(kv_type(type))) / double(ggml_blck_size(kv_type(type)));
+    };
+    return config.attention.dim * config.attention.n_kv * (each(type_k) + each(type_v));
 }
 
 size_t conv_state_bytes(const Config& config) {

@@ -53,7 +53,7 @@ struct DeltaWeights {
     Tensor out;     // [value_width, n_embd]
 };
 
-// How a file stretches RoPE beyond the trained context. Ops that have it take the portable tier.
+// How a file stretches RoPE beyond the trained context.
 struct RopeScaling {
     float factor = 1;
     bool yarn = false;  // else linear

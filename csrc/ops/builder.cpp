@@ -1,7 +1,6 @@
 #include "ops/builder.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/buffer.h"
 #include "base/support.h"
@@ -21,8 +20,8 @@ void run_on_cpu(ggml_tensor* out, int thread, int n_threads, void* user) {
 
 }  // namespace
 
-Builder::Builder(const Batch& batch, int n_threads, size_t max_nodes)
-    : batch_(batch),
+Builder::Builder(const Step& step, int n_threads, size_t max_nodes)
+    : step_(step),
       n_threads_(n_threads),
       ctx_(make_context(2 * max_nodes, max_nodes)),
       graph_(ggml_new_graph_custom(ctx(), max_nodes, /*grads=*/false)) {}
@@ -65,6 +64,13 @@ Tensor Builder::kernel(ggml_type type, Shape shape, const std::vector<Tensor>& s
     return out;
 }
 
+Tensor Builder::kernel_in_place(Tensor x, std::vector<Tensor> sources, Kernel kernel) {
+    sources.push_back(x);
+    Tensor out = this->kernel(x->type, {x->ne[0], x->ne[1]}, sources, std::move(kernel));
+    out->view_src = x;
+    return out;
+}
+
 // To ggml's scheduler this is a plain copy whose source it has to fetch.
 Tensor Builder::transfer(Tensor x) {
     Tensor copy = emit(ggml_cont(ctx(), x));
@@ -78,15 +84,6 @@ Tensor Builder::upload(Tensor weights, Tensor room) {
     copy->src[0] = copy->view_src = room;
     uploads_[copy] = {copy, Kind::upload, int(phases_.size()) - 1, {}, nullptr, weights};
     return copy;
-}
-
-Tensor Builder::positions() {
-    return once("positions", [&] {
-        const int count = batch_.size();
-        return input(GGML_TYPE_I32, {count}, [count](const int32_t* positions, void* data) {
-            std::memcpy(data, positions, count * sizeof(int32_t));
-        });
-    });
 }
 
 Tensor Builder::slice(Tensor x, int64_t first, int64_t width) {
@@ -103,7 +100,8 @@ Tensor Builder::once(const std::string& key, const std::function<Tensor()>& make
 }
 
 Tensor Builder::input(ggml_type type, Shape shape, decltype(Input::fill) fill) {
-    Tensor leaf = scratch(type, shape);
+    Tensor leaf = ggml_new_tensor_4d(ctx(), type, shape.n0, shape.n1, shape.n2, shape.n3);
+    homes_[leaf] = &device();
     inputs_.push_back({leaf, &device(), std::move(fill)});
     return leaf;
 }
@@ -111,17 +109,15 @@ Tensor Builder::input(ggml_type type, Shape shape, decltype(Input::fill) fill) {
 Tensor Builder::constant(const std::string& key, Shape shape, std::function<float(int64_t)> value) {
     return once(key, [&] {
         const int64_t count = shape.n0 * shape.n1 * shape.n2 * shape.n3;
-        Tensor leaf = input(GGML_TYPE_F32, shape, [count, value](const int32_t*, void* data) {
+        return input(GGML_TYPE_F32, shape, [count, value](void* data) {
             for (int64_t i = 0; i < count; ++i) static_cast<float*>(data)[i] = value(i);
         });
-        inputs_.back().is_constant = true;
-        return leaf;
     });
 }
 
 Tensor Builder::scratch(ggml_type type, Shape shape) {
     Tensor leaf = ggml_new_tensor_4d(ctx(), type, shape.n0, shape.n1, shape.n2, shape.n3);
-    needs_[&device()].leaves.push_back(leaf);
+    needs_[&device()].scratch.push_back(leaf);
     homes_[leaf] = &device();
     return leaf;
 }

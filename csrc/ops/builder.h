@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "base/device.h"
-#include "base/tensor.h"
+#include "ops/step.h"
 
 namespace qn {
 namespace cuda {
@@ -36,19 +36,6 @@ using Kernel = std::function<void(const Call&)>;
 
 // Describes a CUDA kernel's work, so that the runtime may do it in one kernel with its neighbours'.
 using AsProgramOp = std::function<void(Tensor out, cuda::ProgramOp&)>;
-
-// The tokens of a step: several of one sequence, or one each of several. Activations are float32
-// [width, tokens] with contiguous rows and any row stride; new ones start on a 32-byte boundary.
-// After the last mixer they hold only the tokens whose logits are wanted.
-struct Batch {
-    int n_seqs = 1;
-    int n_tokens = 1;  // of each sequence
-    // A multiple of kKvBucket above every position. Steps that differ only in their tokens and in
-    // positions below it reuse one graph.
-    int n_kv = 0;
-
-    int size() const { return n_seqs * n_tokens; }
-};
 
 // Zeros behind uploaded weights: ggml's kernels and ours read a little past a matrix's end.
 inline constexpr size_t kUploadTailBytes = 2048;
@@ -80,23 +67,23 @@ public:
         AsProgramOp as_program_op{};
     };
 
-    // What the runtime allocates on a device apart from the nodes' results.
+    // What the runtime allocates on a device apart from the inputs and the nodes' results.
     struct Needs {
-        std::vector<Tensor> leaves;
+        std::vector<Tensor> scratch;
         size_t workspace_bytes = 0;
     };
 
-    // A leaf that `fill` computes on the host from the step's positions, [Batch::size()].
+    // A leaf that `fill` computes on the host before each run.
     struct Input {
         Tensor tensor;
         const Device* device;
-        std::function<void(const int32_t* positions, void* data)> fill;
-        bool is_constant = false;  // filling it once is enough
+        std::function<void(void* data)> fill;
     };
 
-    Builder(const Batch& batch, int n_threads, size_t max_nodes);
+    // `step` must outlive the graph, and says what each run does.
+    Builder(const Step& step, int n_threads, size_t max_nodes);
 
-    const Batch& batch() const { return batch_; }
+    const Step& step() const { return step_; }
     int n_threads() const { return n_threads_; }
     const Device& device() const { return *phases_.back().device; }
 
@@ -108,11 +95,11 @@ public:
     Tensor kernel(ggml_type type, Shape shape, const std::vector<Tensor>& sources, Kernel kernel,
                   size_t workspace_bytes = 0, AsProgramOp as_program_op = {});
 
+    // Adds a node that finishes `x`, a kernel's result, where it lies, and returns a view of it.
+    Tensor kernel_in_place(Tensor x, std::vector<Tensor> sources, Kernel kernel);
+
     // Weights that are being uploaded count as sources. Null for others.
     Tensor if_uploaded(Tensor weights) const { return uploads_.count(weights) ? weights : nullptr; }
-
-    // int32 [Batch::size()], on the current device: each token's index in its sequence.
-    Tensor positions();
 
     // [width, tokens]: the elements from `first` on of each row of x.
     Tensor slice(Tensor x, int64_t first, int64_t width);
@@ -123,6 +110,12 @@ public:
     // ---- For the portable tier ----
 
     ggml_context* ctx() const { return ctx_.get(); }
+
+    // The spans, for a graph that will serve no other lengths or addresses.
+    const std::vector<Span>& bind_spans() {
+        is_bound_ = true;
+        return step_.spans;
+    }
 
     // Schedules a stock node, after those of its ancestors that are still missing.
     Tensor emit(Tensor t);
@@ -153,18 +146,22 @@ public:
     // first node that reads it, so that earlier ones need not wait for it.
     Tensor upload(Tensor weights, Tensor room);
 
+    bool is_bound() const { return is_bound_; }
     const Phase& phase_of(const Node& node) const { return phases_[node.phase]; }
     const std::vector<Phase>& phases() const { return phases_; }
     std::deque<Node>& nodes() { return nodes_; }
     const std::deque<Node>& nodes() const { return nodes_; }
     const std::vector<Input>& inputs() const { return inputs_; }
-    const std::map<const Device*, Needs>& needs() const { return needs_; }
+    Needs needs(const Device& device) const {
+        return needs_.count(&device) ? needs_.at(&device) : Needs{};
+    }
     ggml_cgraph* graph() const { return graph_; }
 
 private:
     Tensor custom(Kind kind, ggml_type type, Shape shape, const std::vector<Tensor>& sources);
 
-    Batch batch_;
+    const Step& step_;
+    bool is_bound_ = false;
     int n_threads_;
     ggml_context_ptr ctx_;
     ggml_cgraph* graph_;

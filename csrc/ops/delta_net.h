@@ -10,7 +10,7 @@ namespace qn {
 // y = rmsnorm(delta_rule(q, k, v, g, beta, scale = key_dim^-0.5)) * silu(z), head by head
 //
 //   qkv [channels, tokens]   z, y [value_width, tokens]   gates [2 n_value, tokens]
-// Both parts of the state are updated in place.
+// Each span's state is updated in place; a tentative span fills its record instead.
 struct DeltaNet {
     Tensor qkv, z, gates;
     DeltaWeights weights;

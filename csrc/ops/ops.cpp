@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "ops/span_tables.h"
+
 namespace qn {
 namespace {
 
@@ -99,7 +101,8 @@ Tensor Ops::gated_project(Tensor x, const Norm& norm, Tensor gate, Tensor up) {
 Tensor Ops::project_add(Tensor x, Tensor weights, Tensor residual) {
     const Device& device = builder_.device_of(x);
     count_product("project_add", weights, x->ne[1]);
-    return lower("project_add", device, &Tier::project_add, {x, weights, fetch(device, residual)});
+    if (residual) residual = fetch(device, residual);
+    return lower("project_add", device, &Tier::project_add, {x, weights, residual});
 }
 
 Tensor Ops::swiglu(Tensor gate, Tensor up, Tensor scale) {
@@ -116,24 +119,27 @@ Tensor Ops::delta_rule(const Device& device, const DeltaRule& op) {
 
 Tensor Ops::delta_net(Tensor qkv, Tensor z, Tensor gates, const DeltaWeights& w,
                       const DeltaState& state) {
-    count("delta_net", {2 * (bytes_of(state.recurrent) + bytes_of(state.conv) + bytes_of(z)) +
-                            bytes_of(qkv) + bytes_of(w.conv),
+    const double state_bytes =
+        double(builder_.step().spans.size() * state.layout.state_size() * sizeof(float));
+    count("delta_net", {2 * (state_bytes + bytes_of(z)) + bytes_of(qkv) + bytes_of(w.conv),
                         7.0 * w.heads.key_dim * double(ggml_nelements(z))});
     return lower("delta_net", builder_.device_of(qkv), &Tier::delta_net, {qkv, z, gates, w, state});
 }
 
+void Ops::commit(const Device& device, const Commit& op) {
+    lower("commit", device, &Tier::commit, op);
+}
+
 Tensor Ops::qk_norm_rope(Tensor q_gate, Tensor k, Tensor v, const AttentionWeights& w,
                          const KvCache& cache) {
-    count("qk_norm_rope", {bytes_of(q_gate) + 3 * bytes_of(k), 0});
-    const Device& device = builder_.device_of(q_gate);
-    const QkNormRope op{q_gate, k, v, w, cache};
-    return w.heads.rope_scaling.active() ? portable("qk_norm_rope", device, &Tier::qk_norm_rope, op)
-                                         : lower("qk_norm_rope", device, &Tier::qk_norm_rope, op);
+    count("qk_norm_rope", {(q_gate ? bytes_of(q_gate) : 0) + 3 * bytes_of(k), 0});
+    return lower("qk_norm_rope", builder_.device_of(k), &Tier::qk_norm_rope,
+                 {q_gate, k, v, w, cache});
 }
 
 // Its work depends on the positions, so it is counted for one row of the cache.
 Tensor Ops::attention(Tensor q, Tensor q_gate, const AttentionHeads& heads, const KvCache& cache) {
-    count("attention", {double(cache.k->nb[1] + cache.v->nb[1]), 4.0 * double(q->ne[0])});
+    count("attention", {double(cache.k.row_bytes + cache.v.row_bytes), 4.0 * double(q->ne[0])});
     return lower("attention", builder_.device_of(q), &Tier::attention, {q, q_gate, heads, cache});
 }
 
@@ -203,10 +209,24 @@ Tensor Ops::candidates(const Candidates& op) {
     return try_tuned("candidates", builder_.device_of(op.logits), &Tier::candidates, op);
 }
 
-Tensor Ops::last_token(Tensor x) {
-    if (x->ne[1] == 1) return x;
-    return builder_.emit(
-        ggml_view_2d(builder_.ctx(), x, x->ne[0], 1, x->nb[1], (x->ne[1] - 1) * x->nb[1]));
+Tensor Ops::take_rows(Tensor x, const RowList& rows) {
+    if (rows.empty()) return nullptr;
+    if (int64_t(rows.size()) == x->ne[1]) return x;
+    const Device& device = builder_.device_of(x);
+    builder_.begin({"take_rows", "copy", &device});
+    Tensor indices = builder_.input(GGML_TYPE_I32, {int64_t(rows.size())}, [&rows](void* data) {
+        std::copy(rows.begin(), rows.end(), static_cast<int32_t*>(data));
+    });
+    return lower("take_rows", device, &Tier::take_rows, {x, indices});
+}
+
+Tensor Ops::pair_rows(PairRows op) {
+    const Device& device = tiers_.device_of(op.hidden_norm.weight);
+    op.embedded = fetch(device, op.embedded);
+    if (op.x) op.x = fetch(device, op.x);
+    builder_.begin({"pair_rows", "copy", &device});
+    op.sources = hidden_sources(builder_);
+    return lower("pair_rows", device, &Tier::pair_rows, op);
 }
 
 // ---- Notes ----

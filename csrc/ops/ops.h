@@ -52,6 +52,7 @@ public:
     Tensor delta_rule(const Device& device, const DeltaRule& op);
     Tensor delta_net(Tensor qkv, Tensor z, Tensor gates, const DeltaWeights& w,
                      const DeltaState& state);
+    void commit(const Device& device, const Commit& op);
     Tensor qk_norm_rope(Tensor q_gate, Tensor k, Tensor v, const AttentionWeights& w,
                         const KvCache& cache);
     Tensor attention(Tensor q, Tensor q_gate, const AttentionHeads& heads, const KvCache& cache);
@@ -64,7 +65,11 @@ public:
     // Null where the device has no such op.
     Tensor candidates(const Candidates& op);
 
-    Tensor last_token(Tensor x);
+    // Null for no rows.
+    Tensor take_rows(Tensor x, const RowList& rows);
+
+    // It makes the op's `sources`.
+    Tensor pair_rows(PairRows op);
 
     // While tracing, keeps these results under their names, after the current prefix.
     void trace(std::initializer_list<std::pair<const char*, Tensor>> results);

@@ -1,186 +1,229 @@
 #include "runtime/context.h"
 
 #include <algorithm>
-#include <cstring>
 
-#include "graph/transformer.h"
-#include "ops/portable/delta_forms.h"
 #include "runtime/report.h"
 
 namespace qn {
 namespace {
 
-constexpr int kMaxContext = 1 << 24;
-constexpr int kMaxSlots = 1024;
-constexpr int kMaxMicroBatch = 1 << 15;
+constexpr int kMaxLength = 1 << 24;
+constexpr int kMaxSpans = 1024;
+constexpr int kMaxRows = 1 << 15;
 
-const qn_context_options& checked(const qn_context_options& options) {
-    require_count("n_ctx", options.n_ctx, kMaxContext);
-    require_count("The number of sequences", options.n_slots, kMaxSlots);
-    require_count("n_ubatch", std::min(options.n_ubatch, options.n_ctx), kMaxMicroBatch);
-    return options;
-}
+static_assert(QN_MAX_DRAFTS + 1 == kShortSpan);
 
-// ggml aborts when a graph outgrows its room, so this bounds the longest lowering of each op.
-size_t max_nodes(const Config& config, const Batch& batch) {
-    const size_t layer = 160 + 4 * config.conv_kernel + 2 * config.n_expert_used +
-                         portable::max_delta_rule_nodes(batch.n_seqs, batch.n_tokens);
-    return (config.n_layer() + 1) * layer;
+Sampler greedy_sampler() {
+    qn_sampler_options options{};
+    options.top_p = options.repeat_penalty = 1;
+    options.n_logprobs = -1;
+    return Sampler(options);
 }
 
 }  // namespace
 
-Context::Context(const Model& model, const qn_context_options& options)
+Context::Context(const Model& model, int n_threads, uint64_t pool_bytes)
     : model_(model),
-      options_(checked(options)),
-      memory_(model, options),
-      engine_(model.devices(), model.kernels(), options.n_threads,
+      engine_(model.devices(), model.kernels(), n_threads,
               [&model](Tensor weight) -> const Device& { return model.device_of(weight); }),
-      lengths_(options.n_slots),
-      logits_(model.device_of(model.weights().output)) {}
+      memory_{Pool(pool_bytes), Pool(), Copier(model.devices(), n_threads)},
+      passes_(model, engine_, memory_.devices) {}
+
+// ---- Sequences ----
+
+// Pages are for tuned kernels alone, so the first layout settles whether CUDA's will run.
+const Layout& Context::layout_for(qn_kv_type type_k, qn_kv_type type_v) {
+    const auto reads_pages = [&](const Device& device) {
+        return engine_.reads_pages(device, model_.config().attention);
+    };
+    if (layouts_.empty()) {
+        const Layout trial(model_, type_k, type_v, reads_pages);
+        Sequence sequence(memory_, trial);
+        if (!passes_.probe(sequence)) engine_.drop_cuda_tiers();
+    }
+    return layouts_.try_emplace({type_k, type_v}, model_, type_k, type_v, reads_pages)
+        .first->second;
+}
+
+qn_sequence Context::adopt(std::unique_ptr<Sequence> sequence) {
+    sequences_[++n_opened_] = std::move(sequence);
+    return n_opened_;
+}
+
+qn_sequence Context::open(qn_kv_type type_k, qn_kv_type type_v) {
+    return adopt(std::make_unique<Sequence>(memory_, layout_for(type_k, type_v)));
+}
+
+qn_sequence Context::fork(qn_sequence source, bool is_parked) {
+    return adopt(std::make_unique<Sequence>(settled(source), is_parked));
+}
+
+Sequence& Context::find(qn_sequence id) const {
+    const auto found = sequences_.find(id);
+    require(found != sequences_.end(), "There is no sequence ", id, '.');
+    return *found->second;
+}
+
+Sequence& Context::settled(qn_sequence id) {
+    Sequence& sequence = find(id);
+    passes_.commit({&sequence});
+    return sequence;
+}
+
+void Context::transfer(qn_sequence id, qn_part part, int first, int count, const DeviceBytes& data,
+                       bool is_write) {
+    std::vector<Copy> copies;
+    size_t size = 0;
+    for (const DeviceBytes& held : settled(id).bytes_of(part, first, count)) {
+        const DeviceBytes given = data.part(std::min(size, data.size), held.size);
+        copies.push_back(is_write ? Copy{given, held} : Copy{held, given});
+        size += held.size;
+    }
+    require(size == data.size, "That part of a sequence has ", size, " bytes, not ", data.size,
+            '.');
+    memory_.copier.run(copies);
+}
+
+qn_usage Context::usage(const qn_sequence* ids, size_t count) const {
+    qn_usage usage{};
+    std::unordered_set<const void*> seen;
+    for (size_t i = 0; i < count; ++i) find(ids[i]).count_bytes(seen, usage);
+    return usage;
+}
 
 // ---- Steps ----
 
-void Context::check(const qn_step& step) const {
-    require(step.n_tokens >= 1 && step.n_seqs >= 1, "There are no tokens to evaluate.");
-    require(step.n_tokens <= options_.n_ubatch && (step.n_seqs == 1 || step.n_tokens == 1),
-            "A step takes up to n_ubatch tokens of one sequence, or one token each of several.");
-    check_slot(step.first_slot);
-    require(step.n_seqs <= options_.n_slots - step.first_slot, "There are too few slots for ",
-            step.n_seqs, " sequences.");
-    for (int slot = step.first_slot; slot < step.first_slot + step.n_seqs; ++slot) {
-        if (step.n_tokens <= options_.n_ctx - lengths_[slot]) continue;
-        throw Error(QN_CONTEXT_FULL, "The context holds ", lengths_[slot], " of ", options_.n_ctx,
-                    " tokens, so ", step.n_tokens, " more do not fit. Use a larger n_ctx.");
+std::vector<Member> Context::checked_members(const std::vector<SpanRequest>& spans,
+                                             const int32_t* tokens) const {
+    require_count("The number of sequences in a step", int64_t(spans.size()), kMaxSpans);
+    std::vector<Member> members;
+    int64_t n_rows = 0;
+    for (const auto& [span, sampler, result] : spans) {
+        Sequence& sequence = find(span.sequence);
+        require_count("A span's length", span.n_tokens, kMaxRows);
+        require_count("A step's length", n_rows += span.n_tokens, kMaxRows);
+        require_count("A sequence's length", sequence.length() + span.n_tokens, kMaxLength);
+        const bool is_tentative = span.is_tentative || span.n_predicted > 0;
+        require(span.n_predicted >= 0 &&
+                    (!is_tentative || span.n_predicted <= kShortSpan - span.n_tokens),
+                "A span has up to ", QN_MAX_DRAFTS, " drafts.");
+        require(
+            span.n_predicted == 0 || (span.n_tokens == 1 && model_.weights().prediction),
+            "Drafts can be predicted only after a lone token, by a model with a prediction block.");
+        require(!span.samples || (sampler && span.logits != QN_LOGITS_NONE),
+                "A span samples with a sampler, from its logits.");
+        for (const Member& other : members) {
+            require(other.sequence != &sequence && &other.sequence->layout() == &sequence.layout(),
+                    "A step's sequences must differ, and have the same types of KV cache.");
+        }
+        for (int i = 0; i < span.n_tokens; ++i) model_.check_token(tokens[i]);
+        members.push_back({&sequence,
+                           {tokens, tokens + span.n_tokens},
+                           is_tentative ? QN_LOGITS_ALL : span.logits,
+                           is_tentative,
+                           sampler});
+        tokens += span.n_tokens;
     }
-    for (int i = 0; i < step.n_seqs * step.n_tokens; ++i) model_.check_token(step.tokens[i]);
+    return members;
 }
 
-// After a failure the device may be in no state to be called, so this waits for the slots' next
-// use.
-void Context::clear_failed_slots() {
-    for (int slot = 0; stale_ && slot < options_.n_slots; ++slot) {
-        if (lengths_[slot] == 0) memory_.reset(slot);
+// Each draft goes through RAM, where the embeddings are. That takes a twentieth of a draft's time,
+// and saves a GPU a copy of them.
+void Context::add_predictions(const std::vector<SpanRequest>& spans, std::vector<Member>& members) {
+    Sampler greedy = greedy_sampler();
+    std::vector<Member> drafting;
+    std::vector<size_t> owners;
+    for (size_t i = 0; i < spans.size(); ++i) {
+        if (spans[i].span.n_predicted == 0) continue;
+        drafting.push_back(
+            {members[i].sequence, members[i].tokens, QN_LOGITS_LAST, false, &greedy});
+        owners.push_back(i);
     }
-    stale_ = false;
+    while (!drafting.empty()) {
+        passes_.predict(drafting);
+        for (size_t i = drafting.size(); i-- > 0;) {
+            Member& draft = drafting[i];
+            try {
+                draft.tokens[0] = greedy.sample(logits(), draft.first_logits);
+            } catch (const Error& error) {  // a block's bad guess harms nothing
+                if (error.status != QN_MODEL_FILE_ERROR) throw;
+            }
+            members[owners[i]].tokens.push_back(draft.tokens[0]);
+            if (++draft.n_ahead < spans[owners[i]].span.n_predicted) continue;
+            drafting.erase(drafting.begin() + i);
+            owners.erase(owners.begin() + i);
+        }
+    }
 }
 
-void Context::eval(const qn_step& step) {
-    check(step);
-    clear_failed_slots();
-
-    int* const lengths = lengths_.data() + step.first_slot;
-    positions_.clear();
-    for (int seq = 0; seq < step.n_seqs; ++seq) {
-        for (int i = 0; i < step.n_tokens; ++i) positions_.push_back(lengths[seq] + i);
+// The model chooses each token as it would have alone, and goes on while a draft had guessed it.
+void Context::sample(const SpanRequest& request, const Member& member) {
+    const auto& [span, sampler, result] = request;
+    const int n_drafts = member.is_tentative ? int(member.tokens.size()) - 1 : 0;
+    const int first_row =
+        member.first_logits +
+        (member.logits == QN_LOGITS_ALL ? int(member.tokens.size()) - 1 - n_drafts : 0);
+    for (int i = 0; i <= n_drafts; ++i) {
+        try {
+            result.sampled[i] = sampler->sample(logits(), first_row + i);
+        } catch (const Error& error) {  // it concerns no other span, and qn_sample will repeat it
+            if (error.status == QN_DEVICE_ERROR) throw;
+            result.failed = true;
+            break;
+        }
+        ++result.n_sampled;
+        if (i == n_drafts) break;
+        if (span.n_imposed < 0 ? result.sampled[i] != result.drafts[i] : i == span.n_imposed) break;
     }
-    const int longest = *std::max_element(positions_.begin(), positions_.end()) + 1;
-    const Batch batch{step.n_seqs, step.n_tokens, round_up(longest, kKvBucket)};
-    const Key key{step.first_slot, batch.n_seqs,      batch.n_tokens, batch.n_kv,
-                  step.logits,     step.n_candidates, mode_};
-
-    tokens_ = step.tokens;
-    if (key != key_) {
-        key_.reset();
-        logits_.clear();
-        build(step, batch);
-        key_ = key;
-    }
-    logits_.begin(results_, results_.logits ? int(results_.logits->ne[1]) : 0);
-    try {
-        engine_.run(positions_.data());
-    } catch (...) {
-        // Some layers have advanced and others not.
-        key_.reset();
-        logits_.clear();
-        for (int seq = 0; seq < step.n_seqs; ++seq) lengths[seq] = 0;
-        stale_ = true;
-        throw;
-    }
-    for (int seq = 0; seq < step.n_seqs; ++seq) lengths[seq] += step.n_tokens;
+    if (member.is_tentative) member.sequence->keep(std::max(result.n_sampled, 1));
 }
 
-void Context::build(const qn_step& step, const Batch& batch) {
-    engine_.build(batch, max_nodes(model_.config(), batch), mode_, [&](Builder& builder, Ops& ops) {
-        builder.begin({"embedding", "copy", model_.placement().layers.front()});
-        Tensor x = builder.input(GGML_TYPE_F32, {model_.config().n_embd, batch.size()},
-                                 [this, count = batch.size()](const int32_t*, void* data) {
-                                     model_.embed(tokens_, count, static_cast<float*>(data),
-                                                  options_.n_threads);
-                                 });
-        const Sequences sequences{memory_, builder.ctx(), step.first_slot, step.n_seqs};
-        Tensor logits = transformer(ops, x, model_.weights(), sequences, step.logits);
-        results_ = logits_.add_nodes(ops, logits, step.n_candidates);
+void Context::eval(const std::vector<SpanRequest>& spans, const int32_t* tokens) {
+    std::vector<Member> members = checked_members(spans, tokens);
+    std::vector<Sequence*> sequences;
+    for (const Member& member : members) sequences.push_back(member.sequence);
+    passes_.commit(sequences);
+    bool predicts = false;
+    for (size_t i = 0; i < spans.size(); ++i) {
+        const qn_span& span = spans[i].span;
+        sequences[i]->reserve(span.n_tokens + span.n_predicted, members[i].is_tentative);
+        predicts |= span.n_predicted > 0;
+    }
+
+    if (predicts) add_predictions(spans, members);
+    passes_.advance(members);
+    for (size_t i = 0; i < spans.size(); ++i) {
+        const Member& member = members[i];
+        qn_span_result& result = spans[i].result = {};
+        result.evaluated = true;
+        result.first_row = member.first_logits;
+        if (member.is_tentative)
+            std::copy(member.tokens.begin() + 1, member.tokens.end(), result.drafts);
+        if (spans[i].span.samples) sample(spans[i], member);
+    }
+}
+
+void Context::predict(qn_sequence id, int32_t token) {
+    require(model_.weights().prediction.has_value(), "The model has no prediction block.");
+    model_.check_token(token);
+    std::vector<Member> members{{&settled(id), {token}}};
+    members[0].sequence->reserve(1);
+    passes_.predict(members);
+}
+
+// ---- Looking inside ----
+
+std::string Context::report() const {
+    return qn::report(engine_, passes_.latest(), [&](const Device& device) {
+        return passes_.bytes_on(device) + memory_.devices.bytes_on(device) +
+               memory_.ram.bytes_on(device);
     });
 }
 
-// ---- Results ----
-
-std::string Context::report() const {
-    return qn::report(engine_, positions_,
-                      [&](const Device& device) { return memory_.bytes_on(device); });
-}
-
 void Context::read_trace(const std::string& name, float* data, size_t count) const {
-    const auto& traced = engine_.notes().traced;
-    require(key_ && traced.count(name), "The last step traced no ", name, '.');
-    read_rows(traced.at(name), data, count);
-}
-
-// ---- Slots ----
-
-void Context::check_slot(int slot) const {
-    require(length(slot) >= 0, "There is no slot ", slot, '.');
-}
-
-void Context::reset(int slot) {
-    check_slot(slot);
-    memory_.reset(slot);
-    lengths_[slot] = 0;
-}
-
-void Context::copy(int from, int to) {
-    check_slot(from);
-    check_slot(to);
-    if (from != to) memory_.copy(from, to, lengths_[from]);
-    lengths_[to] = lengths_[from];
-}
-
-std::vector<Memory::Span> Context::state_spans(int slot, size_t size) const {
-    check_slot(slot);
-    const std::vector<Memory::Span> spans = memory_.state_spans(slot);
-    require(size == Memory::size_of(spans), "A state has ", Memory::size_of(spans), " bytes, not ",
-            size, '.');
-    return spans;
-}
-
-std::vector<Memory::Span> Context::kv_spans(int slot, int first, int count, size_t size) const {
-    check_slot(slot);
-    require(first >= 0 && count >= 0 && count <= options_.n_ctx - first, "Tokens ", first, " to ",
-            int64_t(first) + count, " lie outside the context of ", options_.n_ctx, '.');
-    require(size == count * kv_bytes_per_token(), "The KV cache of ", count, " tokens has ",
-            count * kv_bytes_per_token(), " bytes, not ", size, '.');
-    return memory_.kv_spans(slot, first, count);
-}
-
-void Context::read_state(int slot, void* data, size_t size) {
-    clear_failed_slots();
-    memory_.read(state_spans(slot, size), static_cast<char*>(data));
-}
-
-void Context::write_state(int slot, int length, const void* data, size_t size) {
-    require(length >= 0 && length <= options_.n_ctx, "A state of ", length,
-            " tokens does not fit the context of ", options_.n_ctx, '.');
-    memory_.write(state_spans(slot, size), static_cast<const char*>(data));
-    lengths_[slot] = length;
-}
-
-void Context::read_kv(int slot, int first, int count, void* data, size_t size) {
-    memory_.read(kv_spans(slot, first, count, size), static_cast<char*>(data));
-}
-
-void Context::write_kv(int slot, int first, int count, const void* data, size_t size) {
-    memory_.write(kv_spans(slot, first, count, size), static_cast<const char*>(data));
+    const Graph* graph = passes_.latest();
+    require(graph && graph->notes.traced.count(name), "The last step traced no ", name, '.');
+    read_rows(graph->notes.traced.at(name), data, count);
 }
 
 }  // namespace qn

@@ -1,64 +1,61 @@
-// Some sequences of one model, and the steps that advance them.
+// The sequences of one model, and the steps that advance them.
 #pragma once
 
-#include <optional>
-#include <tuple>
+#include <map>
+#include <unordered_map>
 
-#include "runtime/engine.h"
-#include "runtime/logits.h"
-#include "state/memory.h"
+#include "runtime/passes.h"
 
 namespace qn {
 
 class Context {
 public:
     // `model` must outlive the context.
-    Context(const Model& model, const qn_context_options& options);
+    Context(const Model& model, int n_threads, uint64_t pool_bytes);
 
-    void eval(const qn_step& step);
+    qn_sequence open(qn_kv_type type_k, qn_kv_type type_v);
+    qn_sequence fork(qn_sequence source, bool is_parked);
+    void close(qn_sequence id) { sequences_.erase(id); }
 
-    // The last step's results.
-    Logits& logits() { return logits_; }
+    // As it is, and with its pending commit applied.
+    Sequence& find(qn_sequence id) const;
+    Sequence& settled(qn_sequence id);
 
-    int length(int slot) const {
-        return slot >= 0 && slot < options_.n_slots ? lengths_[slot] : -1;
-    }
-    void reset(int slot);
-    void copy(int from, int to);
-    void read_state(int slot, void* data, size_t size);
-    void write_state(int slot, int length, const void* data, size_t size);
-    size_t kv_bytes_per_token() const { return Memory::size_of(memory_.kv_spans(0, 0, 1)); }
-    void read_kv(int slot, int first, int count, void* data, size_t size);
-    void write_kv(int slot, int first, int count, const void* data, size_t size);
+    // Copies a part to `data`, or from there.
+    void transfer(qn_sequence id, qn_part part, int first, int count, const DeviceBytes& data,
+                  bool is_write);
 
-    void inspect(qn_inspect_mode mode) { mode_ = mode; }
+    qn_usage usage() const { return {memory_.devices.used_bytes(), memory_.ram.used_bytes()}; }
+    qn_usage usage(const qn_sequence* ids, size_t count) const;
+
+    struct SpanRequest {
+        const qn_span& span;
+        Sampler* sampler;
+        qn_span_result& result;
+    };
+    void eval(const std::vector<SpanRequest>& spans, const int32_t* tokens);
+    void predict(qn_sequence id, int32_t token);
+    Logits& logits() { return passes_.logits(); }
+
+    void inspect(qn_inspect_mode mode) { passes_.inspect(mode); }
     std::string report() const;
     void read_trace(const std::string& name, float* data, size_t count) const;
 
 private:
-    // What tells one step's graph from another's.
-    using Key = std::tuple<int, int, int, int, qn_logits_mode, int, qn_inspect_mode>;
-
-    void check(const qn_step& step) const;
-    void clear_failed_slots();
-    void check_slot(int slot) const;
-    std::vector<Memory::Span> state_spans(int slot, size_t size) const;
-    std::vector<Memory::Span> kv_spans(int slot, int first, int count, size_t size) const;
-    void build(const qn_step& step, const Batch& batch);
+    const Layout& layout_for(qn_kv_type type_k, qn_kv_type type_v);
+    std::vector<Member> checked_members(const std::vector<SpanRequest>& spans,
+                                        const int32_t* tokens) const;
+    void add_predictions(const std::vector<SpanRequest>& spans, std::vector<Member>& members);
+    void sample(const SpanRequest& request, const Member& member);
+    qn_sequence adopt(std::unique_ptr<Sequence> sequence);
 
     const Model& model_;
-    const qn_context_options options_;
-    Memory memory_;
     Engine engine_;
-    std::vector<int> lengths_;
-    bool stale_ = false;  // empty slots may hold the state of a failed step
-    qn_inspect_mode mode_ = QN_INSPECT_OFF;
-
-    std::optional<Key> key_;
-    const int32_t* tokens_ = nullptr;
-    std::vector<int32_t> positions_;
-    Logits::Nodes results_;
-    Logits logits_;
+    Memory memory_;
+    std::map<std::pair<qn_kv_type, qn_kv_type>, Layout> layouts_;
+    Passes passes_;
+    std::unordered_map<qn_sequence, std::unique_ptr<Sequence>> sequences_;
+    qn_sequence n_opened_ = 0;
 };
 
 }  // namespace qn

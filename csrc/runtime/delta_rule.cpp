@@ -33,8 +33,8 @@ void DeltaRuleProgram::prepare(const qn_delta_shape& shape, bool backward, void*
     const DeltaHeads heads = checked_heads(shape);
     require_count("The batch size", shape.n_seqs, backward ? 1 : 1 << 16);
     require_count("The length", shape.n_tokens, (1 << 22) / shape.n_seqs);
-    const Batch batch{shape.n_seqs, shape.n_tokens};
-    prepared_ = false;
+    graph_ = {};
+    step_ = {shape.n_seqs * shape.n_tokens};
     operands_ = {};
     ctx_ = make_context(operands_.size());
 
@@ -45,9 +45,9 @@ void DeltaRuleProgram::prepare(const qn_delta_shape& shape, bool backward, void*
         if (!addresses[which]) own.push_back(operands_[which]);
         return operands_[which];
     };
-    const Shape keys{heads.key_width(), batch.size()}, values{heads.value_width(), batch.size()};
-    const Shape gates{heads.n_value, batch.size()};
-    const Shape state{heads.key_dim, heads.value_dim, heads.n_value, batch.n_seqs};
+    const Shape keys{heads.key_width(), step_.n_rows}, values{heads.value_width(), step_.n_rows};
+    const Shape gates{heads.n_value, step_.n_rows};
+    const Shape state{heads.key_dim, heads.value_dim, heads.n_value, shape.n_seqs};
     const DeltaRuleBackward op{
         {heads, input(QN_DELTA_Q, keys), input(QN_DELTA_K, keys), input(QN_DELTA_V, values),
          input(QN_DELTA_G, gates), input(QN_DELTA_BETA, gates), input(QN_DELTA_STATE, state),
@@ -66,9 +66,9 @@ void DeltaRuleProgram::prepare(const qn_delta_shape& shape, bool backward, void*
     }
 
     const size_t max_nodes = backward
-                                 ? portable::max_backward_nodes(batch.n_tokens)
-                                 : portable::max_delta_rule_nodes(batch.n_seqs, batch.n_tokens);
-    engine_.build(batch, max_nodes, QN_INSPECT_OFF, [&](Builder& builder, Ops& ops) {
+                                 ? portable::max_backward_nodes(shape.n_tokens)
+                                 : portable::max_delta_rule_nodes(shape.n_seqs, shape.n_tokens);
+    const auto describe = [&](Builder& builder, Ops& ops) {
         const auto yield = [&](int which, Tensor result) {
             operands_[which] = deliver(builder, result, addresses[which]);
         };
@@ -76,8 +76,10 @@ void DeltaRuleProgram::prepare(const qn_delta_shape& shape, bool backward, void*
         builder.begin({"delta_rule_backward", "portable", &device()});
         int which = QN_DELTA_D_Q;
         for (Tensor gradient : portable::backward_form(builder, op)) yield(which++, gradient);
-    });
-    prepared_ = true;
+    };
+    if (!engine_.can_run(*engine_.lower(step_, max_nodes, QN_INSPECT_OFF, describe).builder))
+        engine_.drop_cuda_tiers();
+    graph_ = engine_.build(step_, max_nodes, QN_INSPECT_OFF, /*is_small=*/false, describe);
 }
 
 // ggml cannot wrap foreign memory of a GPU, but asks of a tensor's buffer only which device it is
@@ -98,7 +100,7 @@ Tensor DeltaRuleProgram::deliver(Builder& builder, Tensor result, void* address)
 }
 
 Tensor DeltaRuleProgram::operand(qn_delta_operand which) const {
-    require(prepared_ && size_t(which) < operands_.size() && operands_[which],
+    require(graph_.can_run() && size_t(which) < operands_.size() && operands_[which],
             "There is no operand ", int(which), '.');
     return operands_[which];
 }
@@ -114,12 +116,13 @@ void DeltaRuleProgram::read(qn_delta_operand which, float* data, size_t count) c
 }
 
 void DeltaRuleProgram::run(int repeats) {
-    require(prepared_, "The delta rule has not been prepared.");
-    for (int i = 0; i < repeats; ++i) engine_.run(nullptr);
+    require(graph_.can_run(), "The delta rule has not been prepared.");
+    for (int i = 0; i < repeats; ++i) graph_.run();
 }
 
 std::string DeltaRuleProgram::report() const {
-    return qn::report(engine_, {}, [](const Device&) { return size_t(0); });
+    return qn::report(engine_, graph_.can_run() ? &graph_ : nullptr,
+                      [](const Device&) { return size_t(0); });
 }
 
 }  // namespace qn

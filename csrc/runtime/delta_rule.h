@@ -33,8 +33,9 @@ private:
     ggml_context_ptr ctx_;
     std::array<Tensor, QN_DELTA_OPERANDS> operands_{};
     Buffer buffer_;
-    bool prepared_ = false;
+    Step step_;
     Engine engine_;
+    Graph graph_;
 };
 
 }  // namespace qn

@@ -6,6 +6,7 @@
 #include "base/support.h"
 #include "ops/cpu/tier.h"
 #include "ops/portable/tier.h"
+#include "runtime/cpu_plan.h"
 
 #ifdef QN_CUDA
 #include "ops/cuda/gpu.h"
@@ -16,8 +17,6 @@
 namespace qn {
 namespace {
 
-constexpr size_t kWorkspaceAlignment = 256;
-
 bool has_cuda_tier([[maybe_unused]] const Device& device) {
 #ifdef QN_CUDA
     return device.kind == DeviceKind::cuda && cuda::has_kernels_for(device.index);
@@ -26,14 +25,12 @@ bool has_cuda_tier([[maybe_unused]] const Device& device) {
 #endif
 }
 
-// Our runner, unlike ggml's scheduler, cannot hand a node that its GPU refuses to the CPU.
-bool suits_cuda_runner(const Builder& builder) {
-    return std::none_of(builder.nodes().begin(), builder.nodes().end(),
-                        [&](const Builder::Node& node) {
-                            const Device& device = *builder.phase_of(node).device;
-                            return node.kind == Builder::Kind::stock && !device.is_cpu() &&
-                                   !is_supported(device, node.tensor);
-                        });
+bool needs_another_device(const Builder& builder) {
+    return std::any_of(builder.nodes().begin(), builder.nodes().end(),
+                       [&](const Builder::Node& node) {
+                           return node.kind == Builder::Kind::stock &&
+                                  !is_supported(*builder.phase_of(node).device, node.tensor);
+                       });
 }
 
 }  // namespace
@@ -66,7 +63,7 @@ Engine::Engine(const std::vector<const Device*>& devices, qn_kernels kernels, in
     if (gpus.empty() ||
         !std::all_of(gpus.begin(), gpus.end(), [](auto* gpu) { return has_cuda_tier(*gpu); }))
         return;
-    cuda_runner_ = cuda::make_runner(backends_, n_threads);
+    cuda_runner_ = cuda::make_runner(backends_);
     for (const Device* gpu : gpus) {
         cuda::select_gpu(gpu->index);
         tiers_.tuned[gpu] = own(std::make_unique<cuda::CudaTier>(gpu->index));
@@ -78,56 +75,69 @@ const char* Engine::tuned_name(const Device& device) {
     return device.is_cpu() ? cpu::CpuTier().name() : has_cuda_tier(device) ? "cuda" : "";
 }
 
-void Engine::build(const Batch& batch, size_t max_nodes, qn_inspect_mode mode,
-                   const Description& describe) {
-    const auto lower = [&](const Tiers& tiers) {
-        builder_ = std::make_unique<Builder>(batch, n_threads_, max_nodes);
-        notes_ = {{}, mode == QN_INSPECT_TRACE, {}};
-        Ops ops(*builder_, tiers, notes_);
-        describe(*builder_, ops);
-    };
-    executor_ = nullptr;
-    Executor* executor = cuda_runner_.get();
-    if (executor) lower(tiers_);
-    if (!executor || !suits_cuda_runner(*builder_)) {
-        Tiers tiers = tiers_;
-        for (size_t gpu = 0; gpu + 1 < backends_.size(); ++gpu)
-            tiers.tuned.erase(backends_[gpu].device);
-        lower(tiers);
-        allocate_leaves(*builder_);
-        scheduler_.plan(*builder_);
-        lower(tiers);
-        executor = &scheduler_;
-    }
-    allocate_leaves(*builder_);
-    executor->load(*builder_, mode == QN_INSPECT_PROFILE);
-    executor_ = executor;
-    ++n_builds_;
+bool Engine::reads_pages(const Device& device, const AttentionHeads& heads) const {
+    const auto tier = tiers_.tuned.find(&device);
+    return tier != tiers_.tuned.end() && tier->second->reads_pages(heads);
 }
 
-void Engine::allocate_leaves(Builder& builder) {
-    std::map<const Device*, void*> workspaces;
-    for (const auto& [device, needs] : builder.needs()) {
-        const ggml_backend_buffer_type_t type = device->buffer_type();
-        const size_t unit = std::max(kWorkspaceAlignment, ggml_backend_buft_get_alignment(type));
-        const size_t front = round_up(needs.workspace_bytes, unit) + unit;
-        const size_t bytes = front + Buffer::size_for(type, needs.leaves);
-        Buffer& buffer = leaves_[device];
-        buffer.reserve(*device, type, bytes,
-                       join("a micro-batch of ", builder.batch().size(), " tokens"));
-        ggml_backend_buffer_reset(buffer.get());
-        buffer.place(needs.leaves, front);
-        workspaces[device] =
-            reinterpret_cast<void*>(round_up(uintptr_t(buffer.base()), uintptr_t(unit)));
+bool Engine::can_run(const Builder& builder) const {
+    return !cuda_runner_ || !needs_another_device(builder);
+}
+
+void Engine::drop_cuda_tiers() {
+    for (size_t gpu = 0; gpu + 1 < backends_.size(); ++gpu)
+        tiers_.tuned.erase(backends_[gpu].device);
+    cuda_runner_.reset();
+}
+
+Graph Engine::lower(const Step& step, size_t max_nodes, qn_inspect_mode mode,
+                    const Description& describe) const {
+    Graph graph{std::make_unique<Builder>(step, n_threads_, max_nodes),
+                {{}, mode == QN_INSPECT_TRACE, {}},
+                {}};
+    Ops ops(*graph.builder, tiers_, graph.notes);
+    describe(*graph.builder, ops);
+    return graph;
+}
+
+Graph Engine::build(const Step& step, size_t max_nodes, qn_inspect_mode mode, bool is_small,
+                    const Description& describe) {
+    GraphMemory& memory = is_small ? small_memory_ : large_memory_;
+    if (!is_small) memory.forget_graphs();
+    const auto lower_and_place = [&] {
+        Graph graph = lower(step, max_nodes, mode, describe);
+        memory.place_leaves(*graph.builder);
+        return graph;
+    };
+    const bool profile = mode == QN_INSPECT_PROFILE;
+    Graph graph = lower_and_place();
+    if (!can_run(*graph.builder)) {
+        throw Error(QN_DEVICE_ERROR,
+                    "The GPU cannot run one of this step's ops beside the tuned kernels. Use "
+                    "kernels=\"portable\".");
+    } else if (cuda_runner_) {
+#ifdef QN_CUDA
+        graph.plan = cuda_runner_->plan(memory, *graph.builder, profile, is_small);
+#endif
+    } else if (backends_.size() == 1 && !profile && !needs_another_device(*graph.builder)) {
+        graph.plan = std::make_shared<CpuPlan>(backends_.back(), memory, *graph.builder);
+    } else {
+        if (!is_small && !large_plan_) large_plan_ = std::make_shared<GgmlPlan>(backends_, memory);
+        const auto plan = is_small ? std::make_shared<GgmlPlan>(backends_, memory) : large_plan_;
+        plan->plan(*graph.builder);
+        graph = lower_and_place();
+        plan->load(*graph.builder, profile);
+        graph.plan = plan;
     }
-    for (Builder::Node& node : builder.nodes())
-        node.workspace = workspaces[builder.phase_of(node).device];
+    graph.memory = &memory;
+    graph.memory_version = memory.version();
+    ++n_builds_;
+    return graph;
 }
 
 size_t Engine::bytes_on(const Device& device) const {
-    const auto leaves = leaves_.find(&device);
-    return (leaves == leaves_.end() ? 0 : leaves->second.size()) + scheduler_.bytes_on(device) +
-           (cuda_runner_ ? cuda_runner_->bytes_on(device) : 0);
+    return small_memory_.bytes_on(device) + large_memory_.bytes_on(device) +
+           (large_plan_ ? large_plan_->bytes_on(device) : 0);
 }
 
 }  // namespace qn

@@ -1,15 +1,30 @@
-// Builds graphs for a set of devices and runs them. It holds the last one built.
+// Builds graphs for a set of devices.
 #pragma once
 
 #include <ggml-cpu.h>
 
 #include <memory>
 
-#include "base/buffer.h"
 #include "ops/ops.h"
-#include "runtime/scheduler.h"
+#include "runtime/ggml_plan.h"
 
 namespace qn {
+namespace cuda {
+class Runner;
+}
+
+// It must not outlive its engine.
+struct Graph {
+    std::unique_ptr<Builder> builder;
+    Notes notes;
+    std::shared_ptr<Plan> plan;
+    const GraphMemory* memory = nullptr;
+    uint64_t memory_version = 0;
+
+    // A later build may take a graph's memory away.
+    bool can_run() const { return memory && memory->version() == memory_version; }
+    void run() const { plan->run(); }
+};
 
 class Engine {
 public:
@@ -20,20 +35,27 @@ public:
     // The name of the tuned tier that the device has in this build, or "".
     static const char* tuned_name(const Device& device);
 
-    // Replaces the graph with the one that `describe` makes, in at most `max_nodes`. That may be
-    // called more than once; the last call's tensors are the ones that count.
+    bool reads_pages(const Device& device, const AttentionHeads& heads) const;
+
+    // Makes a graph's nodes. It may be called more than once; the last call's tensors count.
     using Description = std::function<void(Builder&, Ops&)>;
-    void build(const Batch& batch, size_t max_nodes, qn_inspect_mode mode,
-               const Description& describe);
 
-    void run(const int32_t* positions) { executor_->run(positions); }
+    // A graph that cannot run, to look at.
+    Graph lower(const Step& step, size_t max_nodes, qn_inspect_mode mode,
+                const Description& describe) const;
 
-    // Null before the first build and after a failed one.
-    const Builder* builder() const { return executor_ ? builder_.get() : nullptr; }
-    const Notes& notes() const { return notes_; }
-    const std::vector<Measured>& measured() const { return executor_->measured(); }
+    // Our CUDA runner, unlike ggml's scheduler, cannot hand a node that its GPU refuses to the CPU.
+    bool can_run(const Builder& builder) const;
+    void drop_cuda_tiers();
+
+    // A small graph can run until a larger one of its kind is built. Any other ends the last one
+    // that was not small, and reuses its memory.
+    Graph build(const Step& step, size_t max_nodes, qn_inspect_mode mode, bool is_small,
+                const Description& describe);
+
     const Backends& backends() const { return backends_; }
     int n_builds() const { return n_builds_; }
+    // Without what small graphs' plans own.
     size_t bytes_on(const Device& device) const;
 
 private:
@@ -41,22 +63,17 @@ private:
         void operator()(ggml_threadpool* pool) const { ggml_threadpool_free(pool); }
     };
 
-    void allocate_leaves(Builder& builder);
-
     int n_threads_;
     std::unique_ptr<ggml_threadpool, FreeThreadPool> thread_pool_;
     Backends backends_;
     std::vector<std::unique_ptr<Tier>> owned_tiers_;
     Tiers tiers_;
-    std::map<const Device*, Buffer> leaves_;  // the workspace, then inputs and scratch
-
-    std::unique_ptr<Builder> builder_;
-    Notes notes_;
     int n_builds_ = 0;
 
-    Scheduler scheduler_{backends_};
-    std::unique_ptr<Executor> cuda_runner_;
-    Executor* executor_ = nullptr;
+    GraphMemory small_memory_{backends_, /*grows_ahead=*/true};
+    GraphMemory large_memory_{backends_, /*grows_ahead=*/false};
+    std::shared_ptr<GgmlPlan> large_plan_;
+    std::shared_ptr<cuda::Runner> cuda_runner_;
 };
 
 }  // namespace qn

@@ -43,11 +43,13 @@ void Logits::fetch_rows(int first, int count, float* to) const {
     }
 }
 
-void Logits::read(float* logits, size_t count) const {
-    check_row(0);
-    const size_t size = size_t(n_rows_) * n_vocab();
-    require(count == size, "There are ", size, " values to read, not ", count, '.');
-    fetch_rows(0, n_rows_, logits);
+void Logits::read(int first_row, float* logits, size_t count) const {
+    check_row(first_row);
+    const size_t n_rows = count / n_vocab();
+    require(count % n_vocab() == 0 && n_rows <= size_t(n_rows_ - first_row), "The last step has ",
+            n_rows_, " rows of ", n_vocab(), " logits, so ", count, " cannot be read from row ",
+            first_row, '.');
+    fetch_rows(first_row, int(n_rows), logits);
 }
 
 // Beside a summary a row is the exception. Without one, all will be needed, and come in one copy.

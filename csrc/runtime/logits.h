@@ -33,8 +33,8 @@ public:
 
     int n_vocab() const { return int(nodes_.logits->ne[0]); }
 
-    // Copies all rows. `count` must be their number of logits.
-    void read(float* logits, size_t count) const;
+    // Copies whole rows, `count` logits in all.
+    void read(int first_row, float* logits, size_t count) const;
 
     // These two point into RAM, until the next step.
     const float* row(int index);

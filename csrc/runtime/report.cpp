@@ -39,20 +39,20 @@ std::vector<std::string> describe_nodes(const Builder& builder) {
 }
 
 // Attention's work is noted for one row of the cache, as its graph serves many positions.
-Work work_of(const Engine& engine, const std::string& name, const std::vector<int32_t>& positions) {
-    const auto noted = engine.notes().work.find(name);
-    if (noted == engine.notes().work.end()) return {};
+Work work_of(const Graph& graph, const std::string& name) {
+    const auto noted = graph.notes.work.find(name);
+    if (noted == graph.notes.work.end()) return {};
     if (name != "attention") return noted->second;
-    const size_t n_tokens = engine.builder()->batch().n_tokens;
     Work work;
-    for (size_t i = 0; i < positions.size(); ++i) {
-        work.flops += noted->second.flops * (positions[i] + 1);
-        if ((i + 1) % n_tokens == 0) work.bytes += noted->second.bytes * (positions[i] + 1);
+    for (const Span& span : graph.builder->step().spans) {
+        work.flops +=
+            noted->second.flops * span.n_tokens * (span.position + (span.n_tokens + 1) / 2.0);
+        work.bytes += noted->second.bytes * (span.position + span.n_tokens);
     }
     return work;
 }
 
-std::vector<std::string> describe_ops(const Engine& engine, const std::vector<int32_t>& positions) {
+std::vector<std::string> describe_ops(const Graph& graph) {
     struct Total {
         const Builder::Phase* phase;
         int calls;
@@ -62,12 +62,12 @@ std::vector<std::string> describe_ops(const Engine& engine, const std::vector<in
     std::map<std::string, int> calls_by_name;
     // A declined phase has no nodes. Launches do not tell, as one may serve several phases.
     std::set<int> served;
-    for (const Builder::Node& node : engine.builder()->nodes()) {
+    for (const Builder::Node& node : graph.builder->nodes()) {
         if (node.kind != Builder::Kind::view) served.insert(node.phase);
     }
     for (const int i : served) {
-        const Builder::Phase& phase = engine.builder()->phases()[i];
-        const Measured& measured = engine.measured()[i];
+        const Builder::Phase& phase = graph.builder->phases()[i];
+        const Measured& measured = graph.plan->measured()[i];
         auto total = std::find_if(totals.begin(), totals.end(), [&](const Total& t) {
             return t.phase->name == phase.name && t.phase->device->name == phase.device->name &&
                    std::string(t.phase->tier) == phase.tier;
@@ -80,7 +80,7 @@ std::vector<std::string> describe_ops(const Engine& engine, const std::vector<in
     }
     std::vector<std::string> ops;
     for (const auto& [phase, calls, measured] : totals) {
-        const Work work = work_of(engine, phase->name, positions);
+        const Work work = work_of(graph, phase->name);
         const double share = double(calls) / calls_by_name[phase->name];
         ops.push_back(join(std::setprecision(12), R"({"name":)", quote(phase->name), R"(,"tier":)",
                            quote(phase->tier), R"(,"device":)", quote(phase->device->name),
@@ -93,19 +93,19 @@ std::vector<std::string> describe_ops(const Engine& engine, const std::vector<in
 
 }  // namespace
 
-std::string report(const Engine& engine, const std::vector<int32_t>& positions,
-                   const std::function<size_t(const Device&)>& state_bytes) {
+std::string report(const Engine& engine, const Graph* graph,
+                   const std::function<size_t(const Device&)>& other_bytes) {
     std::map<std::string, size_t> bytes_by_name;
     for (const Backend& backend : engine.backends()) {
         bytes_by_name[backend.device->name] +=
-            engine.bytes_on(*backend.device) + state_bytes(*backend.device);
+            engine.bytes_on(*backend.device) + other_bytes(*backend.device);
     }
     std::vector<std::string> bytes, ops, nodes, traced;
     for (const auto& [name, size] : bytes_by_name) bytes.push_back(join(quote(name), ':', size));
-    if (engine.builder()) {
-        ops = describe_ops(engine, positions);
-        nodes = describe_nodes(*engine.builder());
-        for (const auto& [name, x] : engine.notes().traced) {
+    if (graph) {
+        ops = describe_ops(*graph);
+        nodes = describe_nodes(*graph->builder);
+        for (const auto& [name, x] : graph->notes.traced) {
             traced.push_back(join(quote(name), ":[", x->ne[1], ',', x->ne[0], ']'));
         }
     }

@@ -1,15 +1,15 @@
-// Describes an engine's last step, as qn_report() documents it.
+// Describes the graph that ran last, as qn_report() documents it.
 #pragma once
 
 #include <functional>
 #include <string>
-#include <vector>
 
 #include "runtime/engine.h"
 
 namespace qn {
 
-std::string report(const Engine& engine, const std::vector<int32_t>& positions,
-                   const std::function<size_t(const Device&)>& state_bytes);
+// `graph` may be null. `other_bytes` is what a device holds besides the engine's.
+std::string report(const Engine& engine, const Graph* graph,
+                   const std::function<size_t(const Device&)>& other_bytes);
 
 }  // namespace qn

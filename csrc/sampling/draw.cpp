@@ -20,11 +20,11 @@ void Scale::offer(const Candidate& c, const Candidate& limit, Winner& leader) co
         leader = {c, mine};
 }
 
-Pool::Pool(const std::vector<Candidate>& tokens, const Rule& rule)
+Contenders::Contenders(const std::vector<Candidate>& tokens, const Rule& rule)
     : Scale(std::min_element(tokens.begin(), tokens.end(), is_better)->logit, rule),
       tokens_(tokens) {}
 
-double Pool::mass_above(const Candidate& limit) const {
+double Contenders::mass_above(const Candidate& limit) const {
     double mass = 0;
     for (const Candidate& c : tokens_) {
         if (is_better(c, limit)) mass += std::exp(c.logit - best);
@@ -32,7 +32,7 @@ double Pool::mass_above(const Candidate& limit) const {
     return mass;
 }
 
-Winner Pool::leader_above(const Candidate& limit) const {
+Winner Contenders::leader_above(const Candidate& limit) const {
     Winner leader;
     for (const Candidate& c : tokens_) {
         if (may_reach(c, leader.score)) offer(c, limit, leader);
@@ -45,7 +45,7 @@ int32_t choose_among(std::vector<Candidate>& tokens, const Rule& rule) {
             "rules out all of them.");
     keep_best(tokens, rule.top_k);
     if (tokens.size() == 1) return tokens[0].token;
-    const Pool pool(tokens, rule);
+    const Contenders pool(tokens, rule);
     return draw(pool, rule.top_p, rule.top_p < 1 ? pool.mass() : 0).candidate.token;
 }
 

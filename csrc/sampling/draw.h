@@ -75,10 +75,10 @@ Winner draw(const Field& field, float top_p, double total) {
 }
 
 // The first tokens of the ranking, in any order.
-class Pool : public Scale {
+class Contenders : public Scale {
 public:
     // `tokens` is not empty, and must outlive the pool.
-    Pool(const std::vector<Candidate>& tokens, const Rule& rule);
+    Contenders(const std::vector<Candidate>& tokens, const Rule& rule);
 
     double mass() const { return mass_above(Winner().candidate); }
     double mass_above(const Candidate& limit) const;

@@ -165,7 +165,7 @@ int32_t Row::choose(const Rule& rule) const {
     thread_local std::vector<float> copy;  // fresh pages would cost as much as the draw
     copy_masked(*this, plain, copy);
     for (const Candidate& c : adjusted) copy[c.token] = c.logit;
-    const Field field{Pool(found, rule), copy};
+    const Field field{Contenders(found, rule), copy};
     return draw(field, rule.top_p, rule.top_p < 1 ? field.mass() : 0).candidate.token;
 }
 

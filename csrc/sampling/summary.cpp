@@ -45,7 +45,7 @@ Candidate ceiling_of(const Summary& s, const Adjustments& adjustments) {
 // may be missing from them or count too much, and under a mask they are upper bounds only.
 class Tail {
 public:
-    Tail(const Summary& summary, const Rule& rule, const Pool& pool, size_t pool_size,
+    Tail(const Summary& summary, const Rule& rule, const Contenders& pool, size_t pool_size,
          double pool_mass)
         : s_(summary),
           rule_(rule),
@@ -123,7 +123,7 @@ private:
 
     const Summary& s_;
     const Rule& rule_;
-    const Pool& pool_;
+    const Contenders& pool_;
     size_t pool_size_;
     double pool_mass_, floor_mass_;
     size_t n_moved_;
@@ -131,8 +131,8 @@ private:
 };
 
 // At least the mass of the tokens outside the pool that top-k keeps.
-double most_mass_outside(const Summary& s, const Rule& rule, const Pool& pool, size_t pool_size,
-                         const Candidate& ceiling) {
+double most_mass_outside(const Summary& s, const Rule& rule, const Contenders& pool,
+                         size_t pool_size, const Candidate& ceiling) {
     double raw = s.header.mass * (1 + kMassError);
     for (int i = 0; i < s.count; ++i) raw -= std::exp(s.candidates[i].logit - s.header.max);
     raw *= std::exp(double(s.header.max) - pool.best);
@@ -167,7 +167,7 @@ std::optional<int32_t> Summary::choose(const Rule& rule) const {
         return choose_among(tokens, rule);
     if (tokens.empty()) return std::nullopt;
 
-    const Pool pool(tokens, rule);
+    const Contenders pool(tokens, rule);
     const double mass = pool.mass();
     const Tail tail(*this, rule, pool, tokens.size(), mass);
     const bool has_bins = bins && request == rule.draw && ceiling.logit <= header.floor;

@@ -1,62 +1,66 @@
-"""Many replies at once, a token of each in every step."""
+"""Many replies for one caller, a window of them at a time."""
 
+import collections
 import itertools
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Mapping
 
+from .branch import common_prefix
+from .completion import Completion
 from .generation import Generation
-from .sequence import TokenSequence, common_prefix
+from .reply import Reply
+from .requests import Request
+from .scheduler import Scheduler
+from .turns import Caller
 
 
-def run_batch(generations: Sequence[Generation], prompts: TokenSequence) -> None:
-    """Runs them all to their ends.
-
-    `prompts` is the last slot of a context. It evaluates each prompt, which is then copied to an
-    earlier slot. A step takes adjacent slots, so those in use are always the first ones.
-    """
-    context, width = prompts.context, prompts.slot
-    waiting = _start_each(generations, prompts)
-    active: list[Generation] = []
-    for generation in itertools.islice(waiting, width):
-        context.copy(prompts.slot, len(active))
-        active.append(generation)
-
-    while active:
-        began = time.perf_counter()
-        tokens = [generation.tokens[-1] for generation in active]
-        context.eval(tokens, n_seqs=len(active), n_candidates=active[0].n_candidates)
-        for row, generation in enumerate(active):
-            generation.sample(context, row)
-        seconds = time.perf_counter() - began
-
-        # From the end, so that the sequence which fills a hole is never a finished one.
-        for slot in reversed(range(len(active))):
-            active[slot].decode_seconds += seconds
-            if not active[slot].finish_reason:
-                continue
-            if admitted := next(waiting, None):
-                context.copy(prompts.slot, slot)
-                active[slot] = admitted
-                continue
-            last = active.pop()
-            if slot < len(active):
-                context.copy(len(active), slot)
-                active[slot] = last
+def run_batch(
+    scheduler: Scheduler,
+    generations: Mapping[int, Generation],
+    completion: Callable[[Generation], Completion],
+    width: int,
+) -> Generator[tuple[int, Reply | Exception], None, None]:
+    """Yields each index with its reply or its error, as they finish."""
+    waiting, caller = _with_forks(generations), Caller()
+    running: dict[Request, int] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < width:
+                index, forks = waiting.popleft()
+                request = completion(generations[index])
+                request.forks, request.width = forks, width
+                running[request] = index
+                scheduler.submit(request, caller)
+            heard = scheduler.run(caller, lambda news: any(request.is_done for request in news))
+            for done in [request for request in heard if request.is_done and request in running]:
+                index = running.pop(done)
+                generations[index].events.clear()
+                yield index, done.error or generations[index].reply()
+    finally:
+        for unfinished in running:
+            unfinished.cancel()
 
 
-def _start_each(generations: Sequence[Generation], prompts: TokenSequence) -> Iterator[Generation]:
-    """Yields each one that needs more than its first token, while `prompts` holds its prompt.
+def finished_replies(generations: Mapping[int, Generation], count: int) -> list[Reply | None]:
+    done = {index: each.reply() for index, each in generations.items() if each.finish_reason}
+    return [done.get(index) for index in range(count)]
+
+
+def of_prompt(index: int, error: Exception) -> Exception:
+    """The same error, saying whose it is."""
+    error.args = (f"Prompt {index}: {error}",)
+    error.index = index  # type: ignore[attr-defined]
+    return error
+
+
+def _with_forks(generations: Mapping[int, Generation]) -> collections.deque[tuple[int, list[int]]]:
+    """The indices in order, each with the positions at which later prompts leave its own.
 
     In sorted order the prompts are a depth-first walk of their prefix tree, so checkpoints at its
     forks let every shared prefix be evaluated once.
     """
-    ordered = sorted(generations, key=lambda generation: generation.prompt)
-    # The forks on a prompt's path that later prompts leave by; it shares less with each of them.
-    forks: list[list[int]] = [[]]
-    for later, earlier in itertools.pairwise(reversed(ordered)):
-        shared = common_prefix(earlier.prompt, later.prompt[:-1])
+    order = sorted(generations, key=lambda index: generations[index].prompt)
+    forks: list[list[int]] = [[]] if order else []
+    for later, earlier in itertools.pairwise(generations[i].prompt for i in reversed(order)):
+        shared = common_prefix(earlier, later[:-1])
         forks.append([*(fork for fork in forks[-1] if fork < shared), shared])
-    for generation, marks in zip(ordered, reversed(forks), strict=True):
-        generation.start(prompts, marks)
-        if not generation.finish_reason:
-            yield generation
+    return collections.deque(zip(order, reversed(forks), strict=True))

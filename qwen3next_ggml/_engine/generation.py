@@ -1,29 +1,21 @@
-"""One reply in the making, and the calls that models and sessions have in common."""
+"""One reply in the making."""
 
-import abc
-import time
 from collections import deque
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
 
 from .._base import checks
-from .._native import Context
 from .._text.constraints import ConstraintOptions, Constraints
-from .._text.messages import Message, check_messages, plain
+from .._text.messages import plain
 from .._text.prompts import Prompt, Prompter, TemplateOptions, is_chat
 from .._text.replies import Expectations, ReplyParser
 from .._text.tools import read_tools
 from .._text.turn import Turn
 from . import sampling
+from .branch import check_room
 from .events import Event, Logprob, Piece, TokenLogprobs
 from .guide import Guide
+from .marks import find_landmarks
 from .reply import FinishReason, Reply, TextBuilder, Timings
-from .sequence import TokenSequence, check_room
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-Pieces = Generator[Event, None, None]
 
 
 class Options(sampling.SamplingOptions, TemplateOptions, ConstraintOptions, total=False):
@@ -57,11 +49,14 @@ class Generation:
         self.limit = min(wanted, n_ctx - len(self.prompt))
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
+        self.error: Exception | None = None  # where a service has ended it instead
         self.events: deque[Event] = deque()  # complete once `finish_reason` is set
         self.cached_tokens = self.evaluated_tokens = 0
         self.drafted_tokens = self.accepted_tokens = 0
         self.prompt_seconds = self.decode_seconds = 0.0
         self._describe = prompter.tokenizer.describe
+        self.landmarks = find_landmarks(self.prompt, self._describe)
+        self.end_tokens = frozenset(prompter.vocabulary.end_tokens)
         self._logprobs: list[TokenLogprobs] | None = None if options.get("logprobs") is None else []
 
         constraints = Constraints(options, read_tools(plain(options.get("tools"))))
@@ -76,6 +71,7 @@ class Generation:
             fixed_content=constraints.fixes_content,
         )
         self._parser = ReplyParser(expected, self.events.append)
+        self._is_plain = not (stop or expected.single_call or self._logprobs is not None)
         self.sampler = sampling.open_sampler(
             defaults,
             options,
@@ -89,6 +85,11 @@ class Generation:
     def is_guided(self) -> bool:
         """Whether `prepare` must come before the next sample. Once false, it stays so."""
         return self._guide is not None
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether its sampler can go on before `accept` has seen the last token."""
+        return self._is_plain and self._guide is None
 
     def prepare(self) -> None:
         """Tells the sampler which tokens may come next. It raises if a grammar gets too costly."""
@@ -134,22 +135,6 @@ class Generation:
         self.sampler.close()
         self._guide = None
         self.finish_reason = reason
-
-    def start(self, sequence: TokenSequence, marks: Collection[int]) -> None:
-        """Evaluates what `sequence` lacks of the prompt, and chooses the first token."""
-        began = time.perf_counter()
-        self.n_candidates = self.sampler.n_candidates
-        self.cached_tokens = sequence.become(self.prompt, marks, self.n_candidates)
-        self.evaluated_tokens = len(self.prompt) - self.cached_tokens
-        if self.limit:
-            self.sample(sequence.context, 0)
-        else:
-            self.finish_reason = "length"
-        self.prompt_seconds = time.perf_counter() - began
-
-    def sample(self, context: Context, row: int) -> None:
-        self.prepare()
-        self.accept(self.sampler.sample(context, row))
 
     def reply(self) -> Reply:
         reason = self.finish_reason or "cancelled"  # first, as the rest is complete once it is set
@@ -210,71 +195,6 @@ def _banned_tokens(prompter: Prompter, options: Options) -> list[int]:
         opener = prompter.vocabulary.tags("<tool_call>")
         return banned + opener if len(opener) == 1 else banned
     return banned
-
-
-class Stream(Iterator[str]):
-    """A reply's text, piece by piece. The model runs only while the next piece is asked for."""
-
-    def __init__(self, generation: Generation, pieces: Pieces) -> None:
-        self._generation = generation
-        self._pieces = pieces
-
-    def __next__(self) -> str:
-        return next(event.text for event in self._pieces if isinstance(event, Piece))
-
-    def events(self) -> Iterator[Event]:
-        """In place of the pieces alone: also reasoning, content, calls and log-probabilities."""
-        return self._pieces
-
-    @property
-    def reply(self) -> Reply:
-        """The reply so far. Until it is complete, its `finish_reason` is "cancelled"."""
-        return self._generation.reply()
-
-    def close(self) -> None:
-        """Gives up the rest."""
-        self._pieces.close()
-
-    def __enter__(self) -> "Stream":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-class TextSource(abc.ABC):
-    """Generation, for both a model and a session. Only what the last call lacked is evaluated."""
-
-    def __init__(self, prompter: Prompter, defaults: dict[str, float]) -> None:
-        self._prompter = prompter
-        self._defaults = defaults
-
-    @property
-    @abc.abstractmethod
-    def n_ctx(self) -> int:
-        """How many tokens a prompt and its reply may have together."""
-
-    def stream(self, prompt: Prompt, **options: "Unpack[Options]") -> Stream:
-        """Continues a text, token ids or a list of messages, yielding whole characters."""
-        generation = self._generation(prompt, options)
-        return Stream(generation, self._run(generation))
-
-    def generate(self, prompt: Prompt, **options: "Unpack[Options]") -> Reply:
-        """Continues a text, token ids or a list of messages."""
-        with self.stream(prompt, **options) as stream:
-            for _ in stream:
-                pass
-        return stream.reply
-
-    def chat(self, messages: Sequence[Message], **options: "Unpack[Options]") -> Reply:
-        """The assistant's next message, through the file's chat template."""
-        return self.generate(check_messages(messages), **options)
-
-    def _generation(self, prompt: Prompt, options: Options) -> Generation:
-        return Generation(self._prompter, self._defaults, prompt, options, self.n_ctx)
-
-    @abc.abstractmethod
-    def _run(self, generation: Generation) -> Pieces: ...
 
 
 def check_names(options: Mapping[str, object], known: type) -> None:

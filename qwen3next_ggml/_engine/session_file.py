@@ -1,5 +1,6 @@
-"""The session file. docs/sessions.md specifies it."""
+"""The session file. docs/internals/session-file.md specifies it."""
 
+import functools
 import json
 import os
 import struct
@@ -9,18 +10,20 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._base.atomic import replacing
-from .._native import Context, allocate
+from .._native import Model, Sequence, allocate
 from ..errors import SessionFileError
-from .checkpoints import State
-from .sequence import TokenSequence, check_room
+from .branch import Branch, check_room
+from .checkpoints import Checkpoint, Checkpoints, with_room
+from .scheduler import Scheduler
 
 MAGIC = b"QN-STATE"
-VERSION = 1
+VERSION = 2
 KV_BLOCK = 1024  # tokens
 
-_HEADER = struct.Struct("<8sI6s6sQQQIII")
+_HEADERS = {1: struct.Struct("<8sI6s6sQQQIII"), 2: struct.Struct("<8sI6s6sQQQIIIQII")}
 _CHECKSUM = struct.Struct("<I")
 _READ_BYTES = 1 << 20
 
@@ -36,52 +39,135 @@ class _Header(NamedTuple):
     n_tokens: int
     n_checkpoints: int
     metadata_bytes: int
-
-    @classmethod
-    def of(cls, context: Context, fingerprint: int) -> "_Header":
-        """That of an empty session."""
-        k, v = (
-            t.encode().ljust(6, b"\0") for t in (context.options.type_k, context.options.type_v)
-        )
-        sizes = (context.info.state_bytes, context.kv_bytes_per_token)
-        return cls(MAGIC, VERSION, k, v, fingerprint, *sizes, 0, 0, 0)
+    # Since version 2, and zero without a prediction block:
+    block_fingerprint: int = 0
+    block_bytes_per_token: int = 0
+    hidden_bytes: int = 0
 
     @property
     def file_bytes(self) -> int:
-        tokens = self.n_tokens * (4 + self.kv_bytes_per_token)
-        states = self.n_checkpoints * (4 + self.state_bytes) + self.state_bytes
-        return _HEADER.size + self.metadata_bytes + tokens + states + _CHECKSUM.size
+        tokens = self.n_tokens * (4 + self.kv_bytes_per_token + self.block_bytes_per_token)
+        states = (self.n_checkpoints + 1) * (self.state_bytes + self.hidden_bytes)
+        index = _HEADERS[self.version].size + self.metadata_bytes + 4 * self.n_checkpoints
+        return index + tokens + states + _CHECKSUM.size
 
 
-def save(sequence: TokenSequence, fingerprint: int, path: Path, metadata: Any) -> None:
-    checksum = 0
-    try:
-        _check_replaceable(path)
-        with replacing(path) as file:
-            for part in _parts(sequence, fingerprint, json.dumps(metadata).encode()):
-                file.write(part)
-                checksum = zlib.crc32(part, checksum)
-            file.write(_CHECKSUM.pack(checksum))
-    except OSError as error:
-        raise SessionFileError(f"{path} cannot be written: {error.strerror}.") from None
+class SessionFiles:
+    """Saves and loads a branch. It takes the scheduler a block at a time, so steps go on."""
+
+    def __init__(self, model: Model, scheduler: Scheduler, branch: Branch) -> None:
+        self._model = model
+        self._alone = scheduler.alone
+        self._context = scheduler.context
+        self._branch = branch
+
+    def save(self, path: Path, metadata: Any) -> None:
+        checksum = 0
+        try:
+            _check_replaceable(path)
+            with replacing(path) as file:
+                for part in self._parts(json.dumps(metadata).encode()):
+                    file.write(part)
+                    checksum = zlib.crc32(part, checksum)
+                file.write(_CHECKSUM.pack(checksum))
+        except OSError as error:
+            raise SessionFileError(f"{path} cannot be written: {error.strerror}.") from None
+
+    def load(self, path: Path) -> Any:
+        """Returns the file's metadata. Nothing changes until the whole file has been read."""
+        try:
+            if path.exists() and not path.is_file():  # opening a pipe would hang
+                raise SessionFileError("is not a file.")
+            with path.open("rb") as file:
+                header = _verify(file)
+                ours = self._alone(self._empty_header)
+                if header.version == 1:
+                    ours = ours._replace(fingerprint=self._model.fingerprint_v1())
+                _check_match(header, ours)
+                check_room(header.n_tokens, self._branch.limits.n_ctx)
+                metadata, tokens, positions = _read_index(file, header, self._model.info.n_vocab)
+                has_block = header[-3:] == ours[-3:]
+                self._restore(_Reader(file, header, has_block), tokens, positions)
+                return metadata
+        except OSError as error:
+            raise SessionFileError(f"{path} cannot be read: {error.strerror}.") from None
+        except SessionFileError as error:
+            raise SessionFileError(f"{path} {error}") from None
+
+    def _empty_header(self) -> _Header:
+        k, v = (name.encode().ljust(6, b"\0") for name in self._branch.limits.types)
+        state, kv, block, hidden = (
+            self._context.part_bytes(self._branch.sequence, part)
+            for part in ("state", "kv", "prediction_kv", "hidden")
+        )
+        model, draft = self._model.fingerprint(), self._model.draft_fingerprint()
+        return _Header(MAGIC, VERSION, k, v, model, state, kv, 0, 0, 0, draft, block, hidden)
+
+    def _parts(self, metadata: bytes) -> Iterator[bytes | memoryview]:
+        def read(sequence: Sequence, part: str, rows: range = range(0)) -> memoryview:
+            return self._alone(lambda: self._context.read(sequence, part, rows)).data
+
+        branch = self._branch
+        tokens, checkpoints = branch.tokens, branch.checkpoints
+        header = self._alone(self._empty_header)._replace(
+            n_tokens=len(tokens), n_checkpoints=len(checkpoints), metadata_bytes=len(metadata)
+        )
+        yield _HEADERS[VERSION].pack(*header)
+        yield metadata
+        yield np.array([*tokens, *(checkpoint.position for checkpoint in checkpoints)], "<u4").data
+        for rows in _blocks(len(tokens)):
+            yield read(branch.sequence, "kv", rows)
+            yield read(branch.sequence, "prediction_kv", rows)
+        for sequence in (branch.sequence, *(checkpoint.sequence for checkpoint in checkpoints)):
+            yield read(sequence, "state")
+            yield read(sequence, "hidden")
+
+    def _restore(self, reader: "_Reader", tokens: list[int], positions: list[int]) -> None:
+        context, limits = self._context, self._branch.limits
+
+        def write(sequence: Sequence, parts: _Parts, rows: range = range(0)) -> None:
+            for part, data in parts.items():
+                self._alone(functools.partial(context.write, sequence, part, data, rows))
+
+        sequence = self._alone(lambda: context.open(limits.types))
+        self._alone(lambda: context.resize(sequence, len(tokens)))
+        for rows in _blocks(len(tokens)):
+            write(sequence, reader.rows(len(rows)), rows)
+        write(sequence, reader.state())
+        checkpoints: Checkpoints = ()
+        for position in positions if limits.n_checkpoints else ():
+            checkpoints = with_room(checkpoints, limits.n_checkpoints, position)
+            earlier = self._alone(lambda: context.fork(sequence, parked=True))
+            self._alone(functools.partial(context.resize, earlier, position))
+            write(earlier, reader.state())
+            checkpoints = (*checkpoints, Checkpoint(position, earlier))
+        self._alone(lambda: self._branch.replace(sequence, tokens, checkpoints))
 
 
-def load(sequence: TokenSequence, fingerprint: int, path: Path) -> Any:
-    """Returns the file's metadata. Nothing changes until the whole file has been checked."""
-    try:
-        if path.exists() and not path.is_file():  # opening a pipe would hang
-            raise SessionFileError("is not a file.")
-        with path.open("rb") as file:
-            header = _verify(file)
-            _check_match(header, _Header.of(sequence.context, fingerprint))
-            check_room(header.n_tokens, sequence.context.options.n_ctx)
-            metadata, tokens, positions = _read_index(file, header, sequence.context.info.n_vocab)
-            _restore(file, sequence, tokens, positions)
-            return metadata
-    except OSError as error:
-        raise SessionFileError(f"{path} cannot be read: {error.strerror}.") from None
-    except SessionFileError as error:
-        raise SessionFileError(f"{path} {error}") from None
+_Parts = dict[str, NDArray[np.uint8]]
+
+
+class _Reader(NamedTuple):
+    """What another prediction block has left is skipped: it would only spoil the drafts."""
+
+    file: BinaryIO
+    header: _Header
+    has_block: bool
+
+    def rows(self, count: int) -> _Parts:
+        trunk = self._read(count * self.header.kv_bytes_per_token)
+        block = self._read(count * self.header.block_bytes_per_token)
+        return {"kv": trunk, "prediction_kv": block} if self.has_block else {"kv": trunk}
+
+    def state(self) -> _Parts:
+        state, hidden = self._read(self.header.state_bytes), self._read(self.header.hidden_bytes)
+        return {"state": state, "hidden": hidden} if self.has_block else {"state": state}
+
+    def _read(self, size: int) -> NDArray[np.uint8]:
+        data = allocate(size, np.uint8)
+        if self.file.readinto(data.data) != size:  # type: ignore[attr-defined]
+            raise SessionFileError("changed while it was being read.")
+        return data
 
 
 def _check_replaceable(path: Path) -> None:
@@ -94,57 +180,44 @@ def _check_replaceable(path: Path) -> None:
                 )
 
 
-def _parts(
-    sequence: TokenSequence, fingerprint: int, metadata: bytes
-) -> Iterator[bytes | memoryview]:
-    context, tokens, checkpoints = sequence.context, sequence.tokens, sequence.checkpoints.kept
-    header = _Header.of(context, fingerprint)._replace(
-        n_tokens=len(tokens), n_checkpoints=len(checkpoints), metadata_bytes=len(metadata)
-    )
-    yield _HEADER.pack(*header)
-    yield metadata
-    yield np.array([*tokens, *(position for position, _ in checkpoints)], "<u4").data
-    for first, count, block in _kv_blocks(context, len(tokens)):
-        context.read_kv(sequence.slot, first, count, block)
-        yield block.data
-    state = allocate(header.state_bytes, np.uint8)
-    context.read_state(sequence.slot, state)
-    yield state.data
-    yield from (state.data for _, state in checkpoints)
-
-
 def _verify(file: BinaryIO) -> _Header:
     """Checks that the file is whole, and leaves it just past its header."""
-    start = file.read(_HEADER.size)
+    start = file.read(_HEADERS[VERSION].size)
     if not start.startswith(MAGIC):
         raise SessionFileError("is not a session file." if start else "is empty.")
-    header = _Header(*_HEADER.unpack(start.ljust(_HEADER.size, b"\0")))
-    if header.version > VERSION:
+    version = int.from_bytes(start[len(MAGIC) : len(MAGIC) + 4], "little")
+    if version > VERSION:
         raise SessionFileError(
-            f"has format version {header.version}, which is newer than {VERSION}. "
-            "Upgrade qwen3next-ggml."
+            f"has format version {version}, which is newer than {VERSION}. Upgrade qwen3next-ggml."
         )
+    if version not in _HEADERS:
+        raise _damaged("its header is wrong")
+    layout = _HEADERS[version]
+    header = _Header(*layout.unpack_from(start.ljust(layout.size, b"\0")))
     size = os.fstat(file.fileno()).st_size
     if size != header.file_bytes:
         raise _damaged(f"it has {size:,} bytes, not {header.file_bytes:,}")
-    checksum = zlib.crc32(start)
-    for left in range(size - _HEADER.size - _CHECKSUM.size, 0, -_READ_BYTES):
+    file.seek(0)
+    checksum = 0
+    for left in range(size - _CHECKSUM.size, 0, -_READ_BYTES):
         checksum = zlib.crc32(file.read(min(left, _READ_BYTES)), checksum)
     if file.read() != _CHECKSUM.pack(checksum):
         raise _damaged("its checksum is wrong")
-    file.seek(_HEADER.size)
+    file.seek(layout.size)
     return header
 
 
 def _check_match(found: _Header, ours: _Header) -> None:
     if (found.fingerprint, found.state_bytes) != (ours.fingerprint, ours.state_bytes):
-        raise SessionFileError("is from another model, or another quantisation of this one.")
+        raise SessionFileError(
+            "is from another model, or another quantisation or RoPE setting of this one."
+        )
     if (found.type_k, found.type_v) != (ours.type_k, ours.type_v):
         k, v = (ascii(name.rstrip(b"\0"))[1:] for name in (found.type_k, found.type_v))
         raise SessionFileError(
             f"has another type of KV cache. It needs type_k={k} and type_v={v} (-ctk, -ctv)."
         )
-    if (found.version, found.kv_bytes_per_token) != (ours.version, ours.kv_bytes_per_token):
+    if found.kv_bytes_per_token != ours.kv_bytes_per_token:
         raise _damaged("its header is wrong")
 
 
@@ -163,34 +236,8 @@ def _read_index(file: BinaryIO, header: _Header, n_vocab: int) -> tuple[Any, lis
     return metadata, tokens, positions
 
 
-def _restore(
-    file: BinaryIO, sequence: TokenSequence, tokens: list[int], positions: list[int]
-) -> None:
-    """If this is interrupted, the sequence is empty, or whole but for some checkpoints."""
-
-    def fill(buffer: State) -> None:
-        if file.readinto(buffer.data) != buffer.nbytes:  # type: ignore[attr-defined]
-            raise SessionFileError("changed while it was being read.")
-
-    context = sequence.context
-    state = allocate(context.info.state_bytes, np.uint8)
-    sequence.clear()
-    for first, count, block in _kv_blocks(context, len(tokens)):
-        fill(block)
-        context.write_kv(sequence.slot, first, count, block)
-    fill(state)
-    sequence.tokens.extend(tokens)
-    context.write_state(sequence.slot, len(tokens), state)
-    for position in positions:
-        sequence.checkpoints.add(position, fill)
-
-
-def _kv_blocks(context: Context, n_tokens: int) -> Iterator[tuple[int, int, State]]:
-    """Each block's first token and token count, with room for its rows."""
-    buffer = allocate(min(n_tokens, KV_BLOCK) * context.kv_bytes_per_token, np.uint8)
-    for first in range(0, n_tokens, KV_BLOCK):
-        count = min(KV_BLOCK, n_tokens - first)
-        yield first, count, buffer[: count * context.kv_bytes_per_token]
+def _blocks(n_tokens: int) -> Iterator[range]:
+    return (range(n_tokens)[first : first + KV_BLOCK] for first in range(0, n_tokens, KV_BLOCK))
 
 
 def _damaged(reason: str) -> SessionFileError:

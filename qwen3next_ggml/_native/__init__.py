@@ -3,23 +3,42 @@
 The library loads at the first call, and calls release the GIL.
 """
 
-from .binding import allocate
-from .context import Context
+from .binding import OutOfMemoryError, allocate
+from .context import (
+    ALL_LOGITS,
+    LAST_LOGITS,
+    MAX_DRAFTS,
+    NO_LOGITS,
+    Context,
+    KvTypes,
+    Sequence,
+    Span,
+    SpanResult,
+)
 from .delta_rule import DeltaRule, DeltaShape, delta_rule_cpu
 from .device import Device, bandwidth, devices
 from .model import ContextOptions, Model, ModelInfo, RopeOverrides, TokenInfo
 from .sampler import Sampler
 
 __all__ = [
+    "ALL_LOGITS",
+    "LAST_LOGITS",
+    "MAX_DRAFTS",
+    "NO_LOGITS",
     "Context",
     "ContextOptions",
     "DeltaRule",
     "DeltaShape",
     "Device",
+    "KvTypes",
     "Model",
     "ModelInfo",
+    "OutOfMemoryError",
     "RopeOverrides",
     "Sampler",
+    "Sequence",
+    "Span",
+    "SpanResult",
     "TokenInfo",
     "allocate",
     "bandwidth",

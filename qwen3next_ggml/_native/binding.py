@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .._base.printable import printable
-from ..errors import ContextFullError, DeviceError, Error, ModelFileError
+from ..errors import DeviceError, Error, ModelFileError
 from . import library
 
 _T = TypeVar("_T")
@@ -28,13 +28,18 @@ _loading = threading.Lock()
 _loaded: list[Any] = []  # libllama, then ours
 _open_handles: "weakref.WeakValueDictionary[int, Handle]" = weakref.WeakValueDictionary()
 
+
+class OutOfMemoryError(DeviceError):
+    """The call has changed nothing, and may succeed once something has been freed."""
+
+
 _OMP_PAUSE_SOFT = 1
 _LOG_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING)
 _ERRORS: dict[str, type[Exception]] = {
     "QN_INVALID_ARGUMENT": ValueError,
     "QN_MODEL_FILE_ERROR": ModelFileError,
     "QN_DEVICE_ERROR": DeviceError,
-    "QN_CONTEXT_FULL": ContextFullError,
+    "QN_OUT_OF_MEMORY": OutOfMemoryError,
 }
 
 
@@ -135,7 +140,7 @@ def allocate(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     try:
         return np.empty(shape, dtype)
     except MemoryError as error:
-        raise DeviceError(f"Too little memory: {error}") from None
+        raise OutOfMemoryError(f"Too little memory: {error}") from None
 
 
 class Handle:

@@ -1,7 +1,9 @@
-"""Sequences, and the steps that advance them."""
+"""A model's sequences, and the steps that advance them."""
 
+import collections
 import json
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,76 +20,150 @@ from .binding import (
     output,
     text_of,
 )
-from .model import ContextOptions, Model
+from .model import Model
+
+if TYPE_CHECKING:
+    from .sampler import Sampler
+
+# As in qwen3next.h.
+NO_LOGITS, LAST_LOGITS, ALL_LOGITS = range(3)
+MAX_DRAFTS = 7
+
+KvTypes = tuple[str, str]
+
+
+class Sequence(Protocol):
+    """Its id is at index 0. It is closed once nothing refers to it."""
+
+    def __getitem__(self, index: int) -> int: ...
+
+
+class Span(NamedTuple):
+    """A qn_span, with its tokens."""
+
+    sequence: Sequence
+    tokens: list[int]
+    logits: int = LAST_LOGITS
+    sampler: "Sampler | None" = None
+    samples: bool = False
+    is_tentative: bool = False
+    n_predicted: int = 0
+    n_imposed: int = -1
+
+
+class SpanResult(Protocol):
+    """A qn_span_result."""
+
+    evaluated: bool
+    first_row: int
+    n_sampled: int
+    failed: bool
+    sampled: Any
+    drafts: Any
+
+
+class Usage(NamedTuple):
+    device_bytes: int
+    parked_bytes: int
 
 
 class Context(Handle):
-    def __init__(self, model: Model, options: ContextOptions) -> None:
-        struct = ffi.new("qn_context_options*", options._struct())
-        super().__init__("context", model._pointer, struct)
-        self.options = options
+    """It serves one thread at a time, but any thread may drop a sequence."""
+
+    def __init__(self, model: Model, n_threads: int, pool_bytes: int = 2**64 - 1) -> None:
+        super().__init__("context", model._pointer, n_threads, pool_bytes)
         self.info = model.info
-        self.kv_bytes_per_token: int = self._lib.qn_kv_bytes_per_token(self._pointer)
-        self._modes = {mode: enum("LOGITS", mode) for mode in ("none", "last", "all")}
-        self._step: Any = ffi.new("qn_step*")
-        self._floats = ffi.typeof("float[]")
+        self._dropped: collections.deque[Sequence] = collections.deque()
+        self._results = ffi.typeof("qn_span_result[]")
+        self._last_size = 0
 
-    def eval(
-        self,
-        tokens: list[int],
-        *,
-        slot: int = 0,
-        n_seqs: int = 1,
-        logits: str = "last",
-        n_candidates: int = 0,
+    def collect(self) -> None:
+        """Frees the sequences that have been dropped."""
+        while self._dropped:
+            self._lib.qn_sequence_close(self._pointer, self._dropped[0][0])
+            self._dropped.popleft()
+
+    def open(self, types: KvTypes = ("f16", "f16")) -> Sequence:
+        return self._make(self._lib.qn_sequence_open, enum("KV", types[0]), enum("KV", types[1]))
+
+    def fork(self, source: Sequence, *, parked: bool = False) -> Sequence:
+        return self._make(self._lib.qn_sequence_fork, source[0], parked)
+
+    def length(self, sequence: Sequence) -> int:
+        return int(output("int32_t", self._lib.qn_sequence_length, self._pointer, sequence[0]))
+
+    def reserve(self, sequence: Sequence, n_tokens: int) -> None:
+        self.collect()
+        check(self._lib.qn_sequence_reserve(self._pointer, sequence[0], n_tokens))
+
+    def park(self, sequence: Sequence) -> None:
+        check(self._lib.qn_sequence_park(self._pointer, sequence[0]))
+
+    def usage(self, sequences: Iterable[Sequence] | None = None) -> Usage:
+        """What these hold together, or all."""
+        self.collect()
+        ids = [sequence[0] for sequence in sequences or ()]
+        array = ffi.NULL if sequences is None else ffi.new("qn_sequence[]", [*ids, 0])
+        usage = output("qn_usage", self._lib.qn_context_usage, self._pointer, array, len(ids))
+        return Usage(usage.device_bytes, usage.parked_bytes)
+
+    def part_bytes(self, sequence: Sequence, part: str) -> int:
+        """The parts are state, kv, prediction_kv and hidden."""
+        find = self._lib.qn_sequence_part_bytes
+        return int(output("size_t", find, self._pointer, sequence[0], enum("PART", part)))
+
+    def read(self, sequence: Sequence, part: str, rows: range = range(0)) -> NDArray[np.uint8]:
+        size = self.part_bytes(sequence, part) * (len(rows) if part.endswith("kv") else 1)
+        data = allocate(size, np.uint8)
+        self._transfer(self._lib.qn_sequence_read, sequence, part, rows, data)
+        return data
+
+    def write(
+        self, sequence: Sequence, part: str, data: NDArray[np.uint8], rows: range = range(0)
     ) -> None:
-        """One step: `tokens` for `slot`, or one each for the `n_seqs` slots that start there."""
-        step = self._step
-        step.tokens = self._tokens = ffi.new("int32_t[]", tokens)
-        step.n_tokens = len(tokens) // n_seqs
-        step.first_slot = slot
-        step.n_seqs = n_seqs
-        step.logits = self._modes[logits]
-        step.n_candidates = n_candidates
-        check(self._lib.qn_eval(self._pointer, step))
+        self._transfer(self._lib.qn_sequence_write, sequence, part, rows, data)
 
-    def repeat(self, token: int, out: NDArray[np.float32] | None) -> None:
-        """The last step, which had one token, with another. The next `eval` passes its log on."""
-        self._tokens[0] = token
-        pointer = self._pointer
-        status = self._lib.qn_eval(pointer, self._step)
-        if not status and out is not None:
-            status = self._lib.qn_logits(pointer, ffi.from_buffer(self._floats, out), len(out))
-        if status:
+    def resize(self, sequence: Sequence, length: int) -> None:
+        check(self._lib.qn_sequence_resize(self._pointer, sequence[0], length))
+
+    def new_results(self, count: int) -> list[SpanResult]:
+        """For `eval` to fill, so that they outlast an interrupt as it returns."""
+        results: list[SpanResult] = ffi.new(self._results, count)
+        return results
+
+    def eval(self, spans: list[Span], results: list[SpanResult] | None = None) -> list[SpanResult]:
+        """One step."""
+        if self._dropped:
+            self.collect()
+        if results is None:
+            results = self.new_results(len(spans))
+        structs, all_tokens = [], []
+        for sequence, tokens, logits, sampler, samples, tentative, predicted, imposed in spans:
+            chooser = sampler._pointer if sampler else ffi.NULL
+            structs.append(
+                (sequence[0], len(tokens), logits, chooser, samples, tentative, predicted, imposed)
+            )
+            all_tokens += tokens
+        status = self._lib.qn_eval(self._pointer, structs, len(structs), all_tokens, results)
+        # Only a new graph has anything to log, and asking would release the GIL again.
+        if status or len(all_tokens) != self._last_size:
+            self._last_size = len(all_tokens)
+            check(status)
+        return results
+
+    def keep(self, sequence: Sequence, n_tokens: int) -> None:
+        check(self._lib.qn_sequence_keep(self._pointer, sequence[0], n_tokens))
+
+    def predict(self, sequence: Sequence, token: int) -> None:
+        check(self._lib.qn_predict(self._pointer, sequence[0], token))
+
+    def read_logits(self, out: NDArray[np.float32], first_row: int = 0) -> None:
+        if status := self._lib.qn_logits(self._pointer, first_row, *float_buffer(out)):
             check(status)
 
-    def read_logits(self, out: NDArray[np.float32]) -> None:
-        check(self._lib.qn_logits(self._pointer, *float_buffer(out)))
-
     def fetch_logits(self) -> None:
-        """Bring the last step's logits to RAM, where samplers read them."""
+        """Brings the last step's logits to RAM, where samplers read them."""
         check(self._lib.qn_logits_row(self._pointer, 0, ffi.new("const float**")))
-
-    def length(self, slot: int = 0) -> int:
-        return int(self._lib.qn_slot_length(self._pointer, slot))
-
-    def reset(self, slot: int = 0) -> None:
-        check(self._lib.qn_slot_reset(self._pointer, slot))
-
-    def copy(self, source: int, target: int) -> None:
-        check(self._lib.qn_slot_copy(self._pointer, source, target))
-
-    def read_state(self, slot: int, out: NDArray[np.uint8]) -> None:
-        check(self._lib.qn_state_read(self._pointer, slot, *byte_buffer(out)))
-
-    def write_state(self, slot: int, length: int, data: NDArray[np.uint8]) -> None:
-        check(self._lib.qn_state_write(self._pointer, slot, length, *byte_buffer(data)))
-
-    def read_kv(self, slot: int, first: int, count: int, out: NDArray[np.uint8]) -> None:
-        check(self._lib.qn_kv_read(self._pointer, slot, first, count, *byte_buffer(out)))
-
-    def write_kv(self, slot: int, first: int, count: int, data: NDArray[np.uint8]) -> None:
-        check(self._lib.qn_kv_write(self._pointer, slot, first, count, *byte_buffer(data)))
 
     def inspect(self, mode: str) -> None:
         """`mode` is off, profile or trace."""
@@ -103,3 +179,16 @@ class Context(Handle):
             results[name] = out = allocate(tuple(shape), np.float32)
             check(self._lib.qn_trace_read(self._pointer, c_string(name), *float_buffer(out)))
         return results
+
+    def _make(self, function: Any, *arguments: int) -> Sequence:
+        self.collect()
+        # It has its owner before it exists, so no interrupt can leak it.
+        sequence: Sequence = ffi.gc(ffi.new("qn_sequence*"), self._dropped.append)
+        check(function(self._pointer, *arguments, sequence))
+        return sequence
+
+    def _transfer(
+        self, function: Any, sequence: Sequence, part: str, rows: range, data: NDArray[np.uint8]
+    ) -> None:
+        where = (sequence[0], enum("PART", part), rows.start, len(rows))
+        check(function(self._pointer, *where, *byte_buffer(data)))

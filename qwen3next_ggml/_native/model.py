@@ -11,10 +11,11 @@ from .binding import Handle, c_string, check, enum, ffi, output, record, text_of
 
 @dataclass(frozen=True)
 class ContextOptions:
+    """What fitting leaves room for."""
+
     n_ctx: int
     n_ubatch: int
     n_threads: int
-    n_slots: int = 1
     type_k: str = "f16"
     type_v: str = "f16"
 
@@ -46,6 +47,7 @@ class ModelInfo:
     n_layer: int
     n_embd: int
     n_ctx_train: int
+    n_ctx_fit: int
     n_gpu_layers: int
     n_cpu_moe: int
     has_prediction_block: bool
@@ -56,6 +58,9 @@ class ModelInfo:
     n_params: int
     weight_bytes: int
     weight_bytes_per_token: int
+    expert_bytes_per_token: int
+    draft_bytes: int
+    kv_bytes_per_token: int
     state_bytes: int
 
 

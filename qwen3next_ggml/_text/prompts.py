@@ -61,16 +61,6 @@ class Prompter:
         """Its source, which is empty if there is none."""
         return options.get("chat_template") or self.model.metadata("tokenizer.chat_template") or ""
 
-    def message_starts(self, tokens: list[int]) -> list[int]:
-        """Where each message but the first begins: at the control token after the end of a turn."""
-        describe = self.tokenizer.describe
-        ends = {token for token in set(tokens) if describe(token).ends_generation}
-        starts = []
-        for after in (index + 1 for index, token in enumerate(tokens) if token in ends):
-            nearby = range(after, min(after + 3, len(tokens)))
-            starts.append(next((i for i in nearby if describe(tokens[i]).control), after))
-        return starts
-
     def _render(self, given: object, options: TemplateOptions, guard: Callable[[Any], Any]) -> str:
         _check_types(options)
         messages, system = normalise(given), options.get("system")

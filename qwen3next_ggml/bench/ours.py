@@ -8,6 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
+from .._engine.branch import Limits
+from .._engine.cache import PrefixCache
+from .._engine.requests import Evaluation
+from .._engine.scheduler import Scheduler
+from .._native import LAST_LOGITS, NO_LOGITS
 from ..model import Model
 from .cases import FIT, Case, Effort, Loaded, Run
 from .synthetic import SYNTHETIC_KEY
@@ -15,31 +20,31 @@ from .timing import Timer, Tokens
 
 
 class OurSequences:
+    """A scheduler of its own, as a case may have other threads than the model that it shares."""
+
     def __init__(self, model: Model, case: Case):
-        options = _native.ContextOptions(
-            n_ctx=case.context,
-            n_ubatch=min(case.n_ubatch, case.batch),
-            n_threads=case.n_threads,
-            n_slots=case.n_seqs,
-            type_k=case.type_k,
-            type_v=case.type_v,
-        )
-        self.context = _native.Context(model._native, options)
+        self.context = _native.Context(model._native, case.n_threads)
         self.after_step: Callable[[], object] | None = None
-        self._slots = range(case.n_seqs)
-        self._state_bytes = model.info.state_bytes
+        self._n_ubatch = min(case.n_ubatch, case.batch)
+        self._scheduler = Scheduler(self.context, PrefixCache(self.context, 0, 0), case.n_seqs, 0)
+        limits = Limits(case.context, self._n_ubatch, (case.type_k, case.type_v), 0, 1)
+        self._branches = [self._scheduler.pin(limits) for _ in range(case.n_seqs)]
+        self._length = case.context
 
     def decode(self, tokens: Tokens) -> None:
-        size = self.context.options.n_ubatch
-        for start in range(0, len(tokens), size):
-            logits = "last" if start + size >= len(tokens) else "none"
-            self.context.eval(tokens[start : start + size].tolist(), logits=logits)
+        for start in range(0, len(tokens), self._n_ubatch):
+            piece = tokens[start : start + self._n_ubatch].tolist()
+            logits = LAST_LOGITS if start + len(piece) == len(tokens) else NO_LOGITS
+            self._scheduler.finish(Evaluation(self._branches[0], piece, logits))
             if self.after_step:
                 self.after_step()
         self.context.fetch_logits()
 
     def step(self, tokens: Tokens) -> None:
-        self.context.eval(tokens.tolist(), n_seqs=len(tokens))
+        pairs = zip(self._branches, tokens.tolist(), strict=True)
+        self._scheduler.finish(
+            *[Evaluation(branch, [token], LAST_LOGITS) for branch, token in pairs]
+        )
         self.context.fetch_logits()
         if self.after_step:
             self.after_step()
@@ -48,29 +53,33 @@ class OurSequences:
         """Every step has returned only after the device finished."""
 
     def clear(self) -> None:
-        for slot in self._slots:
-            self.context.reset(slot)
+        """As llama-bench does, it allocates and clears the memory before the clock starts."""
+        for branch in self._branches:
+            branch.clear()
+            self.context.reserve(branch.sequence, self._length)
 
     def snapshot(self) -> NDArray[np.uint8]:
-        length = self.context.length()
-        kv_bytes = length * self.context.kv_bytes_per_token
-        state = _native.allocate(8 + self._state_bytes + kv_bytes, np.uint8)
-        header, recurrent, kv = np.split(state, [8, 8 + self._state_bytes])
-        header.view(np.int64)[0] = length
-        self.context.read_state(0, recurrent)
-        self.context.read_kv(0, 0, length, kv)
-        return state
+        sequence, rows = self._branches[0].sequence, range(len(self._branches[0].tokens))
+        parts = self.context.read(sequence, "state"), self.context.read(sequence, "kv", rows)
+        return np.concatenate([np.array([len(rows)], np.int64).view(np.uint8), *parts])
 
     def restore(self, state: NDArray[np.uint8]) -> None:
-        header, recurrent, kv = np.split(state, [8, 8 + self._state_bytes])
+        """Each sequence gets rows of its own, as shared ones would be read from a cache."""
+        header, recurrent, kv = np.split(state, [8, 8 + self.context.info.state_bytes])
         length = int(header.view(np.int64)[0])
-        self.context.write_kv(0, 0, length, kv)
-        self.context.write_state(0, length, recurrent)
-        for slot in self._slots[1:]:
-            self.context.copy(0, slot)
+        for branch in self._branches:
+            self.context.resize(branch.sequence, length)
+            self.context.write(branch.sequence, "kv", kv, range(length))
+            self.context.write(branch.sequence, "state", recurrent)
+            self.context.reserve(branch.sequence, self._length - length)
+            branch.tokens = [0] * length
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.context.part_bytes(self._branches[0].sequence, "kv")
 
     def close(self) -> None:
-        self.context.close()
+        self._scheduler.close()
 
 
 class OurTimer(Timer[OurSequences]):
@@ -96,6 +105,7 @@ class OurTimer(Timer[OurSequences]):
             n_ubatch=self._room.n_ubatch,
             type_k=self._room.type_k,
             type_v=self._room.type_v,
+            draft="none",
         )
         self.n_vocab = self._model.info.n_vocab
 
@@ -109,7 +119,7 @@ class OurTimer(Timer[OurSequences]):
     def annotate(self, run: Run, case: Case, sequences: OurSequences) -> None:
         info = self._model.info
         length = case.n_depth + case.n_prompt + case.n_gen // 2
-        kv_bytes = length * sequences.context.kv_bytes_per_token
+        kv_bytes = length * sequences.kv_bytes_per_token
         run.step_bytes = info.weight_bytes_per_token + 2 * info.state_bytes + kv_bytes
         devices = tuple(info.devices.split(","))
         known = _native.devices() if self._may_use_gpu else []

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._base.choices import KERNELS, KV_TYPES
 from . import llama_cpp_flags
+from .draft_options import add_draft_arguments, draft_options
 from .override_tensor import leading_expert_layers
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="prompt tokens in one step (default: the fastest for the device)",
     )
     _add_cache_arguments(parser)
+    _add_scheduler_arguments(parser)
+    add_draft_arguments(parser)
     add_device_arguments(parser)
     _add_rope_arguments(parser)
 
@@ -60,9 +63,31 @@ def open_model(args: argparse.Namespace, **options: Any) -> "Model":
     }
     if args.ctx_size is not None:
         flags["n_ctx"] = args.ctx_size
+    if args.parallel is not None and args.parallel > 0:
+        flags["n_parallel"] = args.parallel
+    if args.cache_ram is not None:
+        flags["cache_bytes"] = 2**63 if args.cache_ram < 0 else args.cache_ram << 20
     path = model_path(args)
     assert path is not None
-    return Model(path, **flags | options)
+    model = Model(path, **flags | draft_options(args, hub_name(args)) | options)
+    if args.spec_synth_len is not None:
+        model.impose_acceptance(args.spec_synth_len)
+        _log.warning(
+            "warning: --spec-synth-len accepts drafts at random, so the text means nothing."
+        )
+    return model
+
+
+def _add_scheduler_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-np", "--parallel", type=int, metavar="N", help="requests in one step (default: 16)")
+    add(
+        "-cram",
+        "--cache-ram",
+        type=int,
+        metavar="MIB",
+        help="memory for idle conversations (default: by what is free; -1: no limit)",
+    )
 
 
 def add_source_arguments(parser: argparse.ArgumentParser, required: bool) -> None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .._native import Context, ContextOptions
+from .._native import ALL_LOGITS, Context, Span
+from .._native import Sequence as NativeSequence
 from ..model import Model
 from .weights import Array
 
@@ -42,8 +43,8 @@ class Recording:
     traced: dict[str, Array]
     untraced_logits: Array  # of a second run, as tracing changes how a step is executed
     tiers: dict[tuple[str, str], set[str]]  # by op and kind of step
-    states: list[NDArray[np.uint8]]  # of each sequence at the end: see qn_state_read
-    caches: list[NDArray[np.uint8]]  # and qn_kv_read
+    states: list[NDArray[np.uint8]]  # of each sequence at the end: see QN_PART_STATE
+    caches: list[NDArray[np.uint8]]  # and QN_PART_KV
 
 
 def record(
@@ -54,28 +55,23 @@ def record(
     lengths = {slot: count for slot, count in enumerate(np.bincount(slots).tolist()) if count}
     tokens = np.random.default_rng(0).integers(model.info.n_vocab, size=len(slots))
     pieces = np.split(tokens, np.cumsum(sizes[:-1]))
-    options = ContextOptions(
-        max(lengths.values()), max(sizes), model.n_threads, max(lengths) + 1, type_k, type_v
-    )
     traces, logits, states, caches = [], [], [], []
     tiers = defaultdict(set)
-    with Context(model._native, options) as context:
+    with Context(model._native, model.n_threads) as context:
+        held = {slot: context.open((type_k, type_v)) for slot in lengths}
         for step, piece in zip(steps, pieces, strict=True):
-            logits.append(_run(context, step, piece))
-        for slot in lengths:
-            context.reset(slot)
+            logits.append(_run(context, held, step, piece))
+        held = {slot: context.open((type_k, type_v)) for slot in lengths}
         context.inspect("trace")
         for step, piece in zip(steps, pieces, strict=True):
-            _run(context, step, piece)
+            _run(context, held, step, piece)
             traces.append(context.trace())
             for op in context.report()["ops"]:
                 place = "" if op["device"] == "cpu" else f" on {op['device']}"
                 tiers[op["name"], step.kind].add(op["tier"] + place)
         for slot, length in lengths.items():
-            states.append(np.empty(model.info.state_bytes, np.uint8))
-            context.read_state(slot, states[-1])
-            caches.append(np.empty(length * context.kv_bytes_per_token, np.uint8))
-            context.read_kv(slot, 0, length, caches[-1])
+            states.append(context.read(held[slot], "state"))
+            caches.append(context.read(held[slot], "kv", range(length)))
     return Recording(
         kv_types=(type_k, type_v),
         on_cpu=set(model.info.devices.split(",")) == {"cpu"},
@@ -90,8 +86,11 @@ def record(
     )
 
 
-def _run(context: Context, step: Step, tokens: NDArray[np.int64]) -> NDArray[np.float32]:
-    context.eval(tokens.tolist(), slot=step.slot, n_seqs=step.n_seqs, logits="all")
+def _run(
+    context: Context, held: dict[int, NativeSequence], step: Step, tokens: NDArray[np.int64]
+) -> NDArray[np.float32]:
+    pieces = enumerate(np.split(tokens, step.n_seqs), step.slot)
+    context.eval([Span(held[slot], piece.tolist(), ALL_LOGITS) for slot, piece in pieces])
     logits = np.empty((len(tokens), context.info.n_vocab), np.float32)
     context.read_logits(logits)
     return logits

@@ -5,11 +5,11 @@ The graphs are built on the CPU, which stands in for each back end. Run with -s 
 
 import pytest
 
-from qwen3next_ggml import _native
+from qwen3next_ggml._native import ALL_LOGITS, LAST_LOGITS
 from qwen3next_ggml.selftest.device import COMMON_TYPES, EXPERT_TYPES, LOW_BIT, Q4_K_M
 
 from ..engine.test_ops import rotated
-from ..engines import open_model
+from ..engines import Stepper, open_model
 from ..models import make_model, random_tokens
 from .accepted import RULES, VIEWS, accepts
 from .test_lowerings import AVOIDABLE
@@ -25,7 +25,8 @@ MODELS = {
     "odd heads": {"state_width": 20, "head_width": 24, "rope_width": 6, "conv_kernel": 6, **ODD},
 }
 # tokens, sequences, logits
-STEPS = ((66, 1, "last"), (3, 1, "all"), (1, 1, "last"), (3, 3, "all"))
+STEPS = [([66], LAST_LOGITS), ([3], ALL_LOGITS), ([1], LAST_LOGITS), ([1, 1, 1], ALL_LOGITS)]
+STEPS += [([1, 3, 40], LAST_LOGITS)]
 
 pytestmark = pytest.mark.parametrize("back_end", [name for name in RULES if name != "cuda"])
 
@@ -42,11 +43,12 @@ def stand_in(back_end, monkeypatch):
 
 
 def model_nodes(path, kernels, **caches):
-    options = _native.ContextOptions(256, 66, 1, n_slots=4, **caches)
-    with open_model(path, "cpu", kernels) as model, _native.Context(model._native, options) as run:
-        for count, n_seqs, logits in STEPS:
-            run.eval(random_tokens(count), slot=1, n_seqs=n_seqs, logits=logits)
-            yield from run.report()["nodes"]
+    with open_model(path, "cpu", kernels) as model:
+        stepper = Stepper(model, **caches)
+        for lengths, logits in STEPS:
+            yield from stepper.step(*lengths, logits=logits)["nodes"]
+        yield from stepper.step(3, 2, tentative=True)["nodes"]
+        yield from stepper.commit()["nodes"]
 
 
 def describe(node):

@@ -10,7 +10,7 @@ from qwen3next_ggml.selftest.random_model import SMALL
 from qwen3next_ggml.selftest.recording import Step
 
 from ..engine.test_ops import assert_right, sized
-from ..engines import open_model
+from ..engines import Stepper, open_model
 from ..models import make_model, random_tokens
 from ..ops.problems import HARD, assert_close, expected, problem
 
@@ -38,16 +38,10 @@ def avoiding_all(monkeypatch):
 
 
 def ops_used(path, kernels="portable", steps=((70, 1), (1, 1))):
-    used = set()
-    options = _native.ContextOptions(1024, 1024, 1, n_slots=16)
-    with (
-        open_model(path, "cpu", kernels) as model,
-        _native.Context(model._native, options) as run,
-    ):
-        for count, n_seqs in steps:
-            run.eval(random_tokens(count), n_seqs=n_seqs, logits="all")
-            used |= {node["op"] for node in run.report()["nodes"]}
-    return used
+    with open_model(path, "cpu", kernels) as model:
+        stepper = Stepper(model)
+        reports = [stepper.step(*[count // n_seqs] * n_seqs) for count, n_seqs in steps]
+    return {node["op"] for report in reports for node in report["nodes"]}
 
 
 @cases

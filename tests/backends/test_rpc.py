@@ -16,7 +16,7 @@ from qwen3next_ggml.selftest.device import Q4_K_M, Case
 
 from ..engine.test_accuracy import error
 from ..engine.test_ops import assert_right
-from ..engines import accuracy_bound, logits_of, open_model, peer_logits
+from ..engines import last_report, accuracy_bound, logits_of, open_model, peer_logits
 from ..models import make_model, random_tokens
 from ..sessions import assert_close, assert_holds, fresh_logits
 from .servers import LOOPBACK, free_port, impostor, rpc_server
@@ -38,7 +38,7 @@ def layers_on(model):
     """The number of layers that each device runs."""
     with model.session(8) as session:
         session.eval([1])
-        ops = session._context.report()["ops"]
+        ops = last_report(model)["ops"]
     return {op["device"]: op["calls"] for op in ops if op["name"] == "route"}
 
 

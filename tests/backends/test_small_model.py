@@ -17,7 +17,7 @@ from qwen3next_ggml.selftest.weights import load_weights
 
 from ..engine.test_accuracy import error
 from ..engine.test_ops import assert_right
-from ..engines import accuracy_bound, logits_of, open_model, peer_logits
+from ..engines import last_report, accuracy_bound, logits_of, open_model, peer_logits
 from ..models import make_model, random_tokens
 from ..sessions import assert_holds
 
@@ -55,7 +55,7 @@ def test_no_op_runs_on_the_cpu(path, gpu, stock, caplog):
     with open_model(path, gpu, stock) as model, model.session() as session:
         for count in (70, 1):
             session.eval(random_tokens(count))
-            assert "cpu" not in {node["device"] for node in session._context.report()["nodes"]}
+            assert "cpu" not in {node["device"] for node in last_report(model)["nodes"]}
     assert "so the CPU does" not in caplog.text
 
 

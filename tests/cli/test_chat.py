@@ -137,14 +137,14 @@ def test_template_flags(chat, tmp_path):
 
 
 def test_ctrl_c_stops_the_reply_and_keeps_what_was_said(chat, monkeypatch):
-    sample = Generation.sample
+    accept = Generation.accept
 
     def interrupt(generation, *arguments):
         if len(generation.tokens) == 5:
             raise KeyboardInterrupt
-        return sample(generation, *arguments)
+        return accept(generation, *arguments)
 
-    monkeypatch.setattr(Generation, "sample", interrupt)
+    monkeypatch.setattr(Generation, "accept", interrupt)
     (out, err), requests = chat(["a", "b"], terminal=True)
     said = requests[1][0][1]
     assert said and out.startswith(said + "\n")
@@ -152,7 +152,7 @@ def test_ctrl_c_stops_the_reply_and_keeps_what_was_said(chat, monkeypatch):
 
 
 def test_ctrl_c_before_the_reply_takes_the_message_back(chat, monkeypatch):
-    monkeypatch.setattr(Generation, "start", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(Generation, "accept", Mock(side_effect=KeyboardInterrupt))
     _, requests = chat(["a", "b"], terminal=True)
     assert [messages for messages, _ in requests] == [["a"], ["b"]]
 

@@ -32,12 +32,12 @@ def free_bytes(gpu):
 @contextlib.contextmanager
 def leaving_free(gpu, n_bytes, ballast_path):
     """Fills the rest of the GPU with another model's KV cache."""
-    with open_model(ballast_path, gpu) as model, contextlib.ExitStack() as contexts:
-        with model.session(256) as session:
-            token_bytes = session._context.kv_bytes_per_token
+    with open_model(ballast_path, gpu) as model, _native.Context(model._native, 1) as context:
+        held = []
+        # A pool leaves the driver some memory, and takes several pages at a time.
         while (excess := free_bytes(gpu) - n_bytes) > 8 * MB:
-            options = _native.ContextOptions(min(excess, 2**31) // token_bytes, 1, 1)
-            contexts.enter_context(_native.Context(model._native, options))
+            held.append(context.open())
+            context.reserve(held[-1], min(excess // 2, 2**31) // context.part_bytes(held[-1], "kv"))
         yield
 
 

@@ -3,13 +3,12 @@
 import pytest
 
 import qwen3next_ggml as qn
-from qwen3next_ggml._native import Context, ContextOptions
 from qwen3next_ggml.gguf.layout import ARCHITECTURES
 from qwen3next_ggml.selftest.device import COMMON_TYPES, EXPERT_TYPES, LOW_BIT, Q4_K_M, experts_in
 from qwen3next_ggml.selftest.random_model import WIDE
 
-from ..engines import THREADS, open_model
-from ..models import make_model, random_tokens
+from ..engines import Stepper, open_model
+from ..models import make_model
 
 OPS = {"norm_project", "delta_net", "qk_norm_rope", "attention", "project_add", "route", "output"}
 OPS |= {"experts_up", "experts_down"}
@@ -17,16 +16,12 @@ MIXES = {"Q4_K_M": Q4_K_M, "low-bit": LOW_BIT}
 MIXES |= {name: name for name in COMMON_TYPES} | {name: experts_in(name) for name in EXPERT_TYPES}
 
 
-def open_context(model):
-    return Context(model._native, ContextOptions(1024, 200, THREADS, n_slots=3))
-
-
 def reports(path, device, kernels):
-    """Of a prompt of several chunks, a short prompt, a single token and a batch."""
-    with open_model(path, device, kernels) as model, open_context(model) as context:
-        for count, n_seqs in ((130, 1), (2, 1), (1, 1), (3, 3)):
-            context.eval(random_tokens(count), n_seqs=n_seqs, logits="all")
-            yield context.report()
+    """Of a prompt of several chunks, a short prompt, a single token, a batch and a mixed step."""
+    with open_model(path, device, kernels) as model:
+        stepper = Stepper(model)
+        for lengths in ((130,), (2,), (1,), (1, 1, 1), (1, 20, 3)):
+            yield stepper.step(*lengths)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -46,15 +41,25 @@ def test_chunked_kernels_leave_ggmls_delta_rule_out_of_prompts(model_path, devic
 
 @pytest.mark.parametrize("n_seqs", [1, 3])
 def test_decoding_builds_one_graph_for_each_bucket(model_path, device, kernels, n_seqs):
-    with open_model(model_path, device, kernels) as model, open_context(model) as context:
-        context.eval(random_tokens(200))
-        builds = []
-        for _ in range(100):
-            context.eval(random_tokens(n_seqs), n_seqs=n_seqs)
-            builds.append(context.report()["builds"])
+    with open_model(model_path, device, kernels) as model:
+        stepper = Stepper(model)
+        stepper.step(200)
+        builds = [stepper.step(*[1] * n_seqs)["builds"] for _ in range(100)]
     assert builds[0] > 0
     assert len(set(builds[:55])) == len(set(builds[56:])) == 1
     assert builds[-1] <= builds[0] + 1
+
+
+def test_requests_that_come_and_go_rebuild_nothing(model_path, device):
+    if not any(found.tuned and device in (found.name, found.name[:-2]) for found in qn.devices()):
+        pytest.skip(f"{device} has no tuned kernels")
+    with open_model(model_path, device) as model:
+        stepper = Stepper(model)
+        widths = [5, 4, 3, 2, 1]
+        warm = [stepper.step(*[1] * width)["builds"] for width in widths * 2][-1]
+        for width in [*widths, *reversed(widths)]:
+            del stepper.sequences[width - 1]
+            assert stepper.step(*[1] * width)["builds"] == warm
 
 
 @pytest.mark.parametrize("mix", MIXES)

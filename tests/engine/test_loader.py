@@ -9,13 +9,13 @@ import pytest
 from gguf.constants import GGUFValueType as Kind
 
 import qwen3next_ggml as qn
-from qwen3next_ggml import _native
+from qwen3next_ggml._engine import budgets
 from qwen3next_ggml.gguf.layout import ARCHITECTURES, EXPERT_KEYS, KEYS
 from qwen3next_ggml.selftest.files import Stored
 from qwen3next_ggml.selftest.random_model import TYPE_IDS
 
 from ..engines import open_model, open_native
-from ..models import Draft
+from ..models import Draft, random_tokens
 
 NARROW = {"width": 64, "state_width": 32, "head_width": 64, "vocab": 300}
 NARROW |= {"expert_width": 32, "shared_width": 32, "dense_width": 32}
@@ -193,12 +193,16 @@ def test_damage_anywhere_in_the_header_never_aborts(tmp_path):
         assert runs_or_is_refused(tmp_path / "m.gguf")
 
 
-def test_a_context_larger_than_memory_is_refused_and_the_model_lives_on(tmp_path, device):
-    # Its cache, 256 TB, is larger than the address space too.
+def test_a_sequence_larger_than_memory_is_refused_and_the_model_lives_on(
+    tmp_path, device, monkeypatch
+):
     path = Draft.random(layers=8, attention_interval=1).write(tmp_path / "m.gguf")
+    monkeypatch.setattr(budgets, "device_budgets", lambda *_: (20 << 20, 0))
     with open_model(path, device) as model:
+        session = model.session()
         with pytest.raises(qn.DeviceError, match="memory"):
-            _native.Context(model._native, _native.ContextOptions(2**24, 512, 1, n_slots=1024))
+            session.eval(random_tokens(2000))
+        assert session.tokens == []
         assert np.isfinite(model.session().eval([1, 2])).all()
 
 

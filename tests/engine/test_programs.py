@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 import qwen3next_ggml as qn
-from qwen3next_ggml._native import Context, ContextOptions
 from qwen3next_ggml.selftest import reference
 from qwen3next_ggml.selftest.device import LOW_BIT, Q4_K_M
 from qwen3next_ggml.selftest.random_model import random_tensors
 from qwen3next_ggml.selftest.weights import load_weights
 
-from ..engines import THREADS, logits_of, open_model
+from ..engines import Stepper, logits_of, open_model
 from ..models import Draft, random_tokens
 
 LAYERS, IN_RAM = 8, 2
@@ -45,13 +44,10 @@ def path(request, gpu, tmp_path_factory):
 
 
 def test_a_token_takes_few_launches_and_each_op_is_timed(path, hopper):
-    with (
-        open_model(path, hopper) as model,
-        Context(model._native, ContextOptions(256, 8, THREADS)) as context,
-    ):
-        context.inspect("profile")
-        context.eval([1])
-        ops = context.report()["ops"]
+    with open_model(path, hopper) as model:
+        stepper = Stepper(model)
+        stepper.context.inspect("profile")
+        ops = stepper.step(1)["ops"]
     assert sum(op["launches"] for op in ops) <= 2 * LAYERS
     calls = {op["name"]: op["calls"] for op in ops}
     assert (calls["experts_up"], calls["delta_net"]) == (LAYERS, LAYERS * 3 // 4)

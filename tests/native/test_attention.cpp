@@ -21,27 +21,37 @@ double half_at(const char* bytes) {
     return half >> 15 ? -size : size;
 }
 
+// Each page is an allocation of its own, and its rows follow another layer's.
 struct Cache {
-    Cache(int width, int capacity, int n_seqs, bool quantized) : width(width) {
-        const int64_t row_bytes = quantized ? width / 32 * 34 : width * 2;
-        bytes.resize(row_bytes * capacity * n_seqs);
-        rows = {bytes.data(), quantized, row_bytes, row_bytes * capacity};
+    Cache(int width, int capacity, int n_seqs, bool quantized)
+        : width(width),
+          list_size(capacity / kPageTokens),
+          quantized(quantized),
+          row_bytes(quantized ? width / 32 * 34 : width * 2),
+          memory(n_seqs * list_size, std::vector<char>(kOffset + kPageTokens * row_bytes)) {
+        for (std::vector<char>& page : memory) pages.push_back(page.data());
     }
 
+    CacheRows rows() const { return {pages.data(), list_size, quantized, row_bytes, kOffset}; }
+
     std::vector<double> row(int seq, int position) const {
-        const char* data = rows.data + seq * rows.seq_bytes + position * rows.row_bytes;
+        const char* data = pages[seq * list_size + position / kPageTokens] + kOffset +
+                           position % kPageTokens * row_bytes;
         std::vector<double> values(width);
         for (int i = 0; i < width; ++i) {
             const char* block = data + i / 32 * 34;
             values[i] =
-                rows.quantized ? half_at(block) * int8_t(block[2 + i % 32]) : half_at(data + 2 * i);
+                quantized ? half_at(block) * int8_t(block[2 + i % 32]) : half_at(data + 2 * i);
         }
         return values;
     }
 
-    int width;
-    std::vector<char> bytes;
-    CacheRows rows;
+    static constexpr int kOffset = 512;
+    int width, list_size;
+    bool quantized;
+    int64_t row_bytes;
+    std::vector<std::vector<char>> memory;
+    std::vector<char*> pages;
 };
 
 // A layer with random inputs. Sequence s has `depth / (s + 1)` tokens before the step.
@@ -72,13 +82,13 @@ struct Mixer {
     }
 
     AttentionStep step(float* out) const {
-        return {heads,         n_seqs,      n_tokens, positions.data(), keys.rows, values.rows,
+        return {heads,         n_seqs,      n_tokens, positions.data(), keys.rows(), values.rows(),
                 q_gate.data(), 2 * q_width, out};
     }
 
     RopeArgs rope_args() {
         return {step(q.data()), k.data(),      v.data(), kv_width, kv_width,
-                q_norm.data(),  k_norm.data(), 1e-6f,    1e-6f,    frequencies.data()};
+                q_norm.data(),  k_norm.data(), 1e-6f,    1e-6f,    frequencies.data(), 1};
     }
 
     void rope() {

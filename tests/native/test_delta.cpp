@@ -71,28 +71,32 @@ struct Net {
           state(uniform(n_seqs * heads.value_width() * heads.key_dim)),
           out(n_seqs * n_tokens * heads.value_width(), NAN) {}
 
-    void compute(Isa isa, int n_threads) {
-        std::vector<std::atomic<int>> finished(n_seqs * heads.n_key);
-        const float *qkv = projected.data(), *z = qkv + channels;
-        const DeltaNetArgs args = {heads,
-                                   n_tokens,
-                                   n_taps,
-                                   1e-6f,
-                                   qkv,
-                                   z,
-                                   z + heads.value_width(),
-                                   stride,
-                                   stride,
-                                   stride,
-                                   conv.data(),
-                                   a.data(),
-                                   dt.data(),
-                                   norm.data(),
-                                   conv_state.data(),
-                                   state.data(),
-                                   out.data(),
-                                   finished.data()};
-        run(delta_net_kernel(isa), args, n_seqs, n_threads);
+    // A tentative span is committed whole.
+    void compute(Isa isa, int n_threads, bool is_tentative = false) {
+        const DeltaLayout layout{heads, n_taps};
+        const DeltaKernel<DeltaNetArgs>& kernel = delta_net_kernel(isa);
+        const DeltaTasks tasks(heads, 1, n_threads);
+        std::vector<std::atomic<int>> finished(heads.n_key);
+        for (int seq = 0; seq < n_seqs; ++seq) {
+            float* const conv_part = &conv_state[seq * layout.conv_size()];
+            float* const recurrent_part = &state[seq * layout.recurrent_size()];
+            Floats held(layout.state_size()), record(layout.record_size(), NAN);
+            std::copy_n(conv_part, layout.conv_size(), held.begin());
+            std::copy_n(recurrent_part, layout.recurrent_size(), &held[layout.recurrent()]);
+            const Floats before = held;
+            const float *qkv = &projected[seq * n_tokens * stride], *z = qkv + channels;
+            const DeltaNetArgs args = {layout, n_tokens, 1e-6f, qkv, z, z + heads.value_width(), stride, stride, stride,
+                                       conv.data(), a.data(), dt.data(), norm.data(), held.data(),
+                                       is_tentative ? record.data() : nullptr,
+                                       &out[seq * n_tokens * heads.value_width()], finished.data()};
+            Scratch scratch(kernel.scratch_bytes(args));
+            for (int i = 0; i < tasks.size(); ++i) kernel.run(args, tasks[i], scratch.data());
+            expect(is_tentative == (held == before), "only a tentative span leaves the state");
+            for (int head = 0; is_tentative && head < heads.n_value; ++head)
+                commit_kernel(isa).run(layout, held.data(), record.data(), n_tokens, head);
+            std::copy_n(held.begin(), layout.conv_size(), conv_part);
+            std::copy_n(&held[layout.recurrent()], layout.recurrent_size(), recurrent_part);
+        }
         for (const auto& count : finished) expect(count == 0, "the counters are left at zero");
     }
 
@@ -154,6 +158,10 @@ void check_net(Isa isa, const Net& before) {
     expect(alone.out == shared.out && alone.state == shared.state &&
                alone.conv_state == shared.conv_state,
            what + ": the same on 64 threads");
+    if (before.n_tokens > kShortSpan) return;
+    Net tentative = before;
+    tentative.compute(isa, 64, true);
+    before.expect_result(tentative, what + ", tentative");
 }
 
 struct Rule {

@@ -57,7 +57,8 @@ std::vector<float> run(cpu::Isa isa, const Lower& lower, Tensor all, int first, 
     const Device device{nullptr, DeviceKind::cpu, 0, "cpu"};
     Pool pool;
     cpu::CpuTier tier(isa);
-    Builder b({1, n_tokens}, n_threads, 64);
+    const Step step{n_tokens};
+    Builder b(step, n_threads, 64);
     b.begin({"op", tier.name(), &device});
     Tensor x = ggml_new_tensor_2d(b.ctx(), GGML_TYPE_F32, kWidth, n_tokens);
     x->data = row(all, first);

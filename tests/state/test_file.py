@@ -64,16 +64,16 @@ def test_a_smaller_budget_thins_the_checkpoints(model, saved):
 
 def test_the_layout_is_the_documented_one(model, saved):
     data = saved.read_bytes()
-    assert data[:24] == b"QN-STATE\1\0\0\0f16\0\0\0f16\0\0\0"
+    assert data[:24] == b"QN-STATE\2\0\0\0f16\0\0\0f16\0\0\0"
     state, kv, n, checkpoints, metadata = struct.unpack_from("<QQIII", data, 32)
-    assert (state, n, checkpoints, data[60 : 60 + metadata]) == (
+    assert (state, n, checkpoints, data[76 : 76 + metadata]) == (
         model.info.state_bytes,
         30,
         2,
         b"null",
     )
-    assert struct.unpack_from("<32I", data, 64) == (*TOKENS, 12, 24)
-    assert len(data) == 64 + 32 * 4 + n * kv + 3 * state + 4
+    assert struct.unpack_from("<32I", data, 80) == (*TOKENS, 12, 24)
+    assert len(data) == 80 + 32 * 4 + n * kv + 3 * state + 4
     assert data[-4:] == struct.pack("<I", zlib.crc32(data[:-4]))
 
 
@@ -90,11 +90,11 @@ DAMAGE = {
     "is damaged: it has": lambda data: data[:-1],
     "bytes, not": lambda data: patched(data, 48, b"\xff" * 8),
     "checksum": lambda data: data[:-99] + bytes([data[-99] ^ 1]) + data[-98:],
-    "version 2, which is newer": lambda data: patched(data, 8, b"\2"),
+    "version 3, which is newer": lambda data: patched(data, 8, b"\3"),
     "header is wrong": lambda data: patched(data, 8, b"\0"),
-    "not JSON": lambda data: patched(data, 60, b"\xff"),
-    "token is out of range": lambda data: patched(data, 64, b"\xff" * 4),
-    "checkpoints are out of place": lambda data: patched(data, 64 + 31 * 4, b"\x1f"),
+    "not JSON": lambda data: patched(data, 76, b"\xff"),
+    "token is out of range": lambda data: patched(data, 80, b"\xff" * 4),
+    "checkpoints are out of place": lambda data: patched(data, 80 + 31 * 4, b"\x1f"),
 }
 
 

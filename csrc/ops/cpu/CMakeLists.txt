@@ -10,7 +10,8 @@ target_sources(qn_core PRIVATE tier.cpp)
 
 qn_isa_sources(qn_cpu_kernels
     attention/decode.cpp attention/prompt.cpp attention/rope.cpp
-    delta/backward.cpp delta/chunk.cpp delta/gradients.cpp delta/net.cpp delta/rule.cpp delta/scan.cpp)
+    delta/backward.cpp delta/chunk.cpp delta/commit.cpp delta/gradients.cpp delta/net.cpp
+    delta/rule.cpp delta/scan.cpp)
 target_sources(qn_core PRIVATE attention/ops.cpp delta/ops.cpp)
 
 qn_isa_sources(qn_cpu_kernels products/product_kernels.cpp products/row_kernels.cpp)

@@ -15,8 +15,11 @@ public:
     // The instruction set in use.
     const char* name() const override;
 
+    bool reads_pages(const AttentionHeads&) const override;
+
     Tensor delta_rule(Builder&, const DeltaRule&) override;
     Tensor delta_net(Builder&, const DeltaNet&) override;
+    Tensor commit(Builder&, const Commit&) override;
     Tensor qk_norm_rope(Builder&, const QkNormRope&) override;
     Tensor attention(Builder&, const Attention&) override;
     std::vector<Tensor> norm_project(Builder&, const NormProject&) override;

@@ -4,18 +4,22 @@ target_sources(qn_core PRIVATE sampling/candidates.cu sampling/tail.cu tier_samp
 target_sources(qn_core PRIVATE
     attention/attention.cpp
     attention/decode.cu
-    attention/expand.cu
+    attention/gather.cu
     attention/merge.cu
     attention/prefill.cu
     attention/rope.cu
     counters.cpp
     delta/chunks.cpp
+    delta/commit.cu
     delta/finish.cu
     delta/prepare.cu
     delta/scan.cu
+    delta/short_spans.cu
     delta/step.cu
+    rows/rows.cu
     tier_attention.cpp
-    tier_delta.cpp)
+    tier_delta.cpp
+    tier_rows.cpp)
 qn_hopper_sources(qn_core attention/prefill_hopper.cu delta/step_hopper.cu)
 target_sources(qn_core PRIVATE
     products/convert.cu

@@ -12,6 +12,7 @@ struct Rows {
     int64_t stride = 0;
 
     constexpr const float* operator[](int64_t token) const { return data + token * stride; }
+    constexpr Rows from_row(int64_t first) const { return {(*this)[first], stride}; }
     // The same rows without their first n elements.
     constexpr Rows from(int64_t n) const { return {data + n, stride}; }
 };

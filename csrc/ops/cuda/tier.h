@@ -17,8 +17,11 @@ public:
     const char* name() const override { return "cuda"; }
     void activate() override;
 
+    bool reads_pages(const AttentionHeads&) const override;
+
     Tensor delta_rule(Builder&, const DeltaRule&) override;
     Tensor delta_net(Builder&, const DeltaNet&) override;
+    Tensor commit(Builder&, const Commit&) override;
     Tensor qk_norm_rope(Builder&, const QkNormRope&) override;
     Tensor attention(Builder&, const Attention&) override;
     std::vector<Tensor> norm_project(Builder&, const NormProject&) override;
@@ -27,6 +30,8 @@ public:
     Tensor swiglu(Builder&, const Swiglu&) override;
     Routing route(Builder&, const Route&) override;
     Tensor experts(Builder&, const Experts&) override;
+    Tensor take_rows(Builder&, const TakeRows&) override;
+    Tensor pair_rows(Builder&, const PairRows&) override;
     Tensor candidates(Builder&, const Candidates&) override;
 
 private:

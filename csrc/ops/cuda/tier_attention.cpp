@@ -1,58 +1,92 @@
-// Lowers the two ops of an attention layer.
+// Lowers the two ops of an attention layer, with a launch for each set of spans.
+#include <algorithm>
+
 #include "ops/cuda/attention/attention.h"
-#include "ops/cuda/gpu.h"
 #include "ops/cuda/tier.h"
+#include "ops/span_tables.h"
 
 namespace qn::cuda {
 namespace {
 
-bool covers(const AttentionHeads& heads, const Batch& batch) {
-    return AttentionWidths::has(heads.dim) && batch.n_seqs <= kMaxGridHeight;
-}
+// Addresses are valid once the graph is allocated, and shapes at once.
+struct Sets {
+    Sets(Builder& builder, const AttentionHeads& heads, const KvCache& cache)
+        : sets(builder.step().sets()),
+          first_pages(page_table_offsets(sets)),
+          positions(qn::positions(builder)),
+          pages(page_table(builder, cache.group)),
+          heads(heads),
+          cache(cache) {}
 
-// Its addresses are valid once the graph is allocated, and its shapes at once.
-CachedTokens cached_tokens(const AttentionHeads& heads, const Batch& batch, Tensor positions,
-                           const KvCache& cache) {
-    const auto rows = [](Tensor t) {
-        return CacheRows{row<char>(t), t->type == GGML_TYPE_Q8_0, int64_t(t->nb[1]),
-                         int64_t(t->nb[2])};
-    };
-    return {heads,         batch.n_seqs, batch.n_tokens, row<int32_t>(positions),
-            rows(cache.k), rows(cache.v)};
-}
+    CachedTokens tokens(size_t index) const {
+        const SpanSet& set = sets[index];
+        const auto rows = [&](const KvRows& kv) {
+            return CacheRows{row<char*>(pages, first_pages[index]), set.list_size(),
+                             kv.type == GGML_TYPE_Q8_0, kv.row_bytes, kv.offset()};
+        };
+        return {heads,
+                set.n_lists(),
+                set.n_rows / set.n_lists(),
+                row<int32_t>(positions) + set.first_row,
+                rows(cache.k),
+                rows(cache.v)};
+    }
+
+    std::vector<SpanSet> sets;
+    std::vector<int> first_pages;
+    Tensor positions, pages;
+    AttentionHeads heads;
+    KvCache cache;
+};
 
 }  // namespace
 
+bool CudaTier::reads_pages(const AttentionHeads& heads) const {
+    return AttentionWidths::has(heads.dim);
+}
+
 Tensor CudaTier::qk_norm_rope(Builder& builder, const QkNormRope& op) {
-    const Batch batch = builder.batch();
-    const AttentionHeads heads = op.weights.heads;
-    if (!covers(heads, batch)) return nullptr;
-    const Tensor positions = builder.positions();
+    if (!op.cache.is_paged) return nullptr;
+    AttentionHeads heads = op.weights.heads;
+    if (!op.q_gate) heads.n_query = 0;
+    const Sets all(builder, heads, op.cache);
+    const int64_t width = heads.dim * heads.n_query;
     const auto run = [=](const Call& call) {
         const Norm &q_norm = op.weights.q_norm, &k_norm = op.weights.k_norm;
-        norm_rope_store({cached_tokens(heads, batch, positions, op.cache), rows_of(op.q_gate),
-                         rows_of(op.k), rows_of(op.v), row(q_norm.weight), row(k_norm.weight),
-                         q_norm.eps, k_norm.eps, row(call.out)},
-                        call.stream);
+        for (size_t i = 0; i < all.sets.size(); ++i) {
+            const int first = all.sets[i].first_row;
+            const auto rows = [&](Tensor x) { return x ? rows_of(x).from_row(first) : Rows{}; };
+            norm_rope_store(
+                {all.tokens(i), rows(op.q_gate), rows(op.k), rows(op.v), row(q_norm.weight),
+                 row(k_norm.weight), q_norm.eps, k_norm.eps, row(call.out) + first * width},
+                call.stream);
+        }
     };
-    return builder.kernel(GGML_TYPE_F32, {heads.dim * heads.n_query, batch.size()},
-                          {op.q_gate, op.k, op.v, positions}, run);
+    return builder.kernel(GGML_TYPE_F32, op.q_gate ? Shape{width, op.k->ne[1]} : Shape{},
+                          {op.q_gate, op.k, op.v, all.positions, all.pages}, run);
 }
 
 Tensor CudaTier::attention(Builder& builder, const Attention& op) {
-    const Batch batch = builder.batch();
-    if (!covers(op.heads, batch) || !has_aligned_rows(op.q) || !has_aligned_rows(op.q_gate))
-        return nullptr;
-    const Tensor positions = builder.positions();
-    const auto args = [=](float* y) {
-        return AttentionArgs{cached_tokens(op.heads, batch, positions, op.cache), batch.n_kv,
-                             rows_of(op.q), rows_of(op.q_gate), y};
+    if (!op.cache.is_paged) return nullptr;
+    const Sets all(builder, op.heads, op.cache);
+    const auto args = [=](size_t i, Tensor y) {
+        const SpanSet& set = all.sets[i];
+        return AttentionArgs{all.tokens(i),
+                             set.n_kv,
+                             set.is_plain ? 1 : kShortSpan,
+                             rows_of(op.q).from_row(set.first_row),
+                             rows_of(op.q_gate).from_row(set.first_row),
+                             y ? row(y, set.first_row) : nullptr};
     };
+    size_t workspace = 0;
+    for (size_t i = 0; i < all.sets.size(); ++i)
+        workspace = std::max(workspace, attend_workspace(args(i, nullptr)));
     const auto run = [=](const Call& call) {
-        attend(args(row(call.out)), call.workspace, call.stream);
+        for (size_t i = 0; i < all.sets.size(); ++i)
+            attend(args(i, call.out), call.workspace, call.stream);
     };
-    return builder.kernel(GGML_TYPE_F32, {op.heads.dim * op.heads.n_query, batch.size()},
-                          {op.q, op.q_gate, positions}, run, attend_workspace(args(nullptr)));
+    return builder.kernel(GGML_TYPE_F32, {op.q->ne[0], op.q->ne[1]},
+                          {op.q, op.q_gate, all.positions, all.pages}, run, workspace);
 }
 
 }  // namespace qn::cuda

@@ -1,78 +1,123 @@
-// Lowers the delta rule and the delta net.
+// Lowers the delta rule, the delta net and its commit.
 #include <algorithm>
 #include <cmath>
 
 #include "ops/cuda/gpu.h"
 #include "ops/cuda/program/program.h"
 #include "ops/cuda/tier.h"
+#include "ops/span_tables.h"
 
 namespace qn::cuda {
 namespace {
 
-bool covers(const DeltaHeads& heads, const Batch& batch,
-            std::initializer_list<Tensor> wide_inputs) {
+bool covers(const DeltaHeads& heads, std::initializer_list<Tensor> wide_inputs) {
     return heads.key_dim == heads.value_dim && DeltaWidths::has(heads.key_dim) &&
-           batch.n_seqs <= kMaxGridHeight &&
            std::all_of(wide_inputs.begin(), wide_inputs.end(), has_aligned_rows);
 }
 
-// `bind` fills in the addresses, once tensors have them.
-Tensor add_kernel(Builder& builder, const DeltaHeads& heads, bool is_net, unsigned* counters,
-                  const std::vector<Tensor>& sources, const std::function<void(DeltaArgs&)>& bind) {
-    const Batch& batch = builder.batch();
-    DeltaArgs shape{};
-    shape.heads = heads, shape.n_seqs = batch.n_seqs, shape.n_tokens = batch.n_tokens,
-    shape.is_net = is_net;
-    const bool is_step =
-        batch.n_tokens == 1 && int64_t(batch.n_seqs) * heads.n_key <= Counters::kCount;
-    const auto describe = [=](Tensor y) {
-        DeltaArgs args = shape;
-        bind(args);
-        args.y = row(y);
-        return args;
-    };
-    const auto run = [=](const Call& call) {
-        if (is_step) return delta_step(describe(call.out), counters, call.stream);
-        delta_chunks(describe(call.out), call.workspace, call.stream);
-    };
-    return builder.kernel(GGML_TYPE_F32, {heads.value_width(), batch.size()}, sources, run,
-                          is_step ? 0 : delta_chunks_workspace(shape),
-                          [=](Tensor out, ProgramOp& op) { op.what = describe(out); });
+bool has_counters(const DeltaHeads& heads, int n_seqs) {
+    return int64_t(n_seqs) * heads.n_key <= Counters::kCount;
+}
+
+// A set of short spans finds its states through the table.
+DeltaArgs net_args(const DeltaNet& op, const SpanSet& set, Tensor table, Tensor y) {
+    const DeltaWeights& w = op.weights;
+    const auto rows = [&](Tensor x) { return rows_of(x).from_row(set.first_row); };
+    DeltaArgs args{};
+    args.heads = w.heads, args.n_seqs = set.n_spans, args.n_tokens = set.is_short ? 1 : set.n_rows;
+    args.q = rows(op.qkv);
+    args.k = args.q.from(w.heads.key_width());
+    args.v = args.k.from(w.heads.key_width());
+    args.beta = rows(op.gates);
+    args.g = args.beta.from(w.heads.n_value);
+    args.scale = 1 / std::sqrt(float(w.heads.key_dim));
+    args.y = y ? row(y, set.first_row) : nullptr;
+    args.is_net = true;
+    args.net = {op.state.layout.n_taps, row(w.conv),    row(w.a), row(w.dt),
+                row(w.out_norm.weight), w.out_norm.eps, nullptr,  rows(op.z)};
+    args.spans = set.is_short ? row<DeltaSpan>(table) : nullptr;
+    args.conv_at = int(op.state.state());
+    args.recurrent_at = args.conv_at + int(op.state.layout.recurrent());
+    return args;
 }
 
 }  // namespace
 
 Tensor CudaTier::delta_rule(Builder& builder, const DeltaRule& op) {
-    if (!covers(op.heads, builder.batch(), {op.q, op.k, op.v})) return nullptr;
-    const auto bind = [op](DeltaArgs& args) {
-        args.q = rows_of(op.q), args.k = rows_of(op.k), args.v = rows_of(op.v);
-        args.g = rows_of(op.g), args.beta = rows_of(op.beta);
-        args.scale = op.scale;
-        args.state = row(op.state);
+    if (!covers(op.heads, {op.q, op.k, op.v}) || op.n_seqs() > kMaxGridHeight) return nullptr;
+    const auto describe = [op](Tensor y) {
+        return DeltaArgs{op.heads,
+                         op.n_seqs(),
+                         op.n_tokens(),
+                         rows_of(op.q),
+                         rows_of(op.k),
+                         rows_of(op.v),
+                         rows_of(op.g),
+                         rows_of(op.beta),
+                         op.scale,
+                         row(op.state),
+                         y ? row(y) : nullptr,
+                         false,
+                         {}};
     };
-    return add_kernel(builder, op.heads, false, counters_.data(), {op.q, op.k, op.v, op.g, op.beta},
-                      bind);
+    const bool is_step = op.n_tokens() == 1 && has_counters(op.heads, op.n_seqs());
+    const auto run = [=, counters = counters_.data()](const Call& call) {
+        if (is_step) return delta_step(describe(call.out), counters, call.stream);
+        delta_chunks(describe(call.out), call.workspace, call.stream);
+    };
+    return builder.kernel(GGML_TYPE_F32, {op.v->ne[0], op.v->ne[1]},
+                          {op.q, op.k, op.v, op.g, op.beta}, run,
+                          is_step ? 0 : delta_chunks_workspace(describe(nullptr)));
 }
 
 Tensor CudaTier::delta_net(Builder& builder, const DeltaNet& op) {
-    const int n_taps = int(op.weights.conv->ne[0]);
-    if (n_taps > kMaxConvTaps || !covers(op.weights.heads, builder.batch(), {op.qkv, op.z}))
+    const DeltaHeads& heads = op.weights.heads;
+    const std::vector<SpanSet> sets = builder.step().sets();
+    if (op.state.layout.n_taps > kMaxConvTaps || !covers(heads, {op.qkv, op.z}) ||
+        !has_counters(heads, sets.front().n_spans) ||
+        op.state.state() + op.state.layout.state_size() > INT32_MAX)
         return nullptr;
-    const auto bind = [op, n_taps](DeltaArgs& args) {
-        const DeltaWeights& w = op.weights;
-        args.q = rows_of(op.qkv);
-        args.k = args.q.from(w.heads.key_width());
-        args.v = args.k.from(w.heads.key_width());
-        args.beta = rows_of(op.gates);
-        args.g = args.beta.from(w.heads.n_value);
-        args.scale = 1 / std::sqrt(float(w.heads.key_dim));
-        args.state = row(op.state.recurrent);
-        args.net = {
-            n_taps,         row(w.conv),        row(w.a),     row(w.dt), row(w.out_norm.weight),
-            w.out_norm.eps, row(op.state.conv), rows_of(op.z)};
+    const Tensor table = delta_spans(builder, op.state.group);
+
+    // A prompt's graph runs once, so its addresses may as well be constants.
+    std::vector<float*> states(sets.size());
+    size_t workspace = 0;
+    for (size_t i = sets.front().is_short; i < sets.size(); ++i) {
+        const Sequence& sequence = *builder.bind_spans()[sets[i].first_span].sequence;
+        states[i] = reinterpret_cast<float*>(sequence.state(op.state.group).data);
+        workspace =
+            std::max(workspace, delta_chunks_workspace(net_args(op, sets[i], table, nullptr)));
+    }
+
+    const auto run = [=, counters = counters_.data()](const Call& call) {
+        for (size_t i = 0; i < sets.size(); ++i) {
+            DeltaArgs args = net_args(op, sets[i], table, call.out);
+            if (sets[i].is_plain) {
+                delta_step(args, counters, call.stream);
+            } else if (sets[i].is_short) {
+                delta_short_spans(args, op.state, counters, call.stream);
+            } else {
+                args.net.conv_state = states[i] + args.conv_at,
+                args.state = states[i] + args.recurrent_at;
+                delta_chunks(args, call.workspace, call.stream);
+            }
+        }
     };
-    return add_kernel(builder, op.weights.heads, true, counters_.data(), {op.qkv, op.z, op.gates},
-                      bind);
+    AsProgramOp as_program_op;
+    if (sets.back().is_plain)
+        as_program_op = [=](Tensor y, ProgramOp& out) {
+            out.what = net_args(op, sets[0], table, y);
+        };
+    return builder.kernel(GGML_TYPE_F32, {op.z->ne[0], op.z->ne[1]},
+                          {op.qkv, op.z, op.gates, table}, run, workspace, as_program_op);
+}
+
+Tensor CudaTier::commit(Builder& builder, const Commit& op) {
+    if (!covers(op.layout.heads, {})) return nullptr;
+    const Tensor table = delta_spans(builder, op.group);
+    return builder.kernel(GGML_TYPE_F32, {}, {table}, [=](const Call& call) {
+        delta_commit(op.layout, op.n_layers, row<DeltaSpan>(table), int(table->ne[1]), call.stream);
+    });
 }
 
 }  // namespace qn::cuda

@@ -1,61 +1,75 @@
 #include <algorithm>
 #include <cmath>
 #include <iterator>
+#include <numeric>
 
 #include "ops/portable/nodes.h"
 #include "ops/portable/tier.h"
+#include "ops/rope_angles.h"
+#include "ops/span_tables.h"
 
 namespace qn::portable {
 namespace {
 
 Tensor rope(Builder& b, Tensor x, const AttentionHeads& heads) {
-    constexpr float kYarnFast = 32, kYarnSlow = 1;
     const RopeScaling& scaling = heads.rope_scaling;
-    return ggml_rope_ext(b.ctx(), x, b.positions(), nullptr, heads.rope_dim, GGML_ROPE_TYPE_NEOX,
+    return ggml_rope_ext(b.ctx(), x, positions(b), nullptr, heads.rope_dim, GGML_ROPE_TYPE_NEOX,
                          scaling.original_context, heads.rope_base, 1 / scaling.factor,
-                         scaling.yarn ? 1 : 0, scaling.attention_factor, kYarnFast, kYarnSlow);
+                         scaling.yarn ? 1 : 0, scaling.attention_factor, kYarnFastTurns,
+                         kYarnSlowTurns);
 }
 
-// Writes [width, tokens] to the tokens' rows, counted through all the sequences' caches.
-Tensor store(Builder& b, Tensor cache, Tensor rows) {
-    const Batch batch = b.batch();
-    const int64_t capacity = cache->ne[1];
-    Tensor indices = b.once("cache rows", [&] {
-        return b.input(GGML_TYPE_I64, {batch.size()}, [=](const int32_t* positions, void* data) {
-            for (int i = 0; i < batch.size(); ++i) {
-                static_cast<int64_t*>(data)[i] = i / batch.n_tokens * capacity + positions[i];
-            }
-        });
+// A span's extent of keys or of values: [dim n_kv, capacity].
+Tensor extent(Builder& b, const Span& span, const KvCache& cache, const KvRows& rows) {
+    const int64_t width =
+        rows.row_bytes / int64_t(ggml_type_size(rows.type)) * ggml_blck_size(rows.type);
+    const DeviceBytes& page = span.sequence->page(cache.group, 0);
+    const int64_t capacity = int64_t(page.size) / (cache.k.row_bytes + cache.v.row_bytes);
+    // One tensor for the write and the read, as back ends order nodes by the tensors they share.
+    return b.once(join("extent ", span.first_row, ' ', cache.group, ' ', rows.bytes_before), [&] {
+        return tensor_at(b.ctx(), page, rows.offset(capacity), rows.type, {width, capacity});
     });
-    // The write fuses with what precedes it only if its target is no view, as with a single slot.
-    Tensor flat = cache->view_src;
-    if (!flat || ggml_nrows(flat) != capacity) {
-        flat = b.emit(reshape(b, cache, {cache->ne[0], capacity * batch.n_seqs}));
-    }
-    return b.emit(ggml_set_rows(b.ctx(), flat, rows, indices));
 }
 
-// F16 [n_kv, tokens, 1, seqs]: zero up to each token's position, then minus infinity.
-Tensor causal_mask(Builder& b) {
-    const Batch batch = b.batch();
-    return b.once("causal mask", [&] {
-        const Shape shape{batch.n_kv, batch.n_tokens, 1, batch.n_seqs};
-        return b.input(GGML_TYPE_F16, shape, [=](const int32_t* positions, void* data) {
+// Writes each span's rows of x to their positions, and returns the last write.
+Tensor store(Builder& b, const KvCache& cache, const KvRows& rows, Tensor x) {
+    Tensor written = nullptr;
+    const std::vector<Span>& spans = b.bind_spans();
+    for (size_t i = 0; i < spans.size(); ++i) {
+        Tensor indices = b.once(join("cache rows ", i), [&] {
+            return b.input(GGML_TYPE_I64, {spans[i].n_tokens}, [&spans, i](void* data) {
+                std::iota(static_cast<int64_t*>(data),
+                          static_cast<int64_t*>(data) + spans[i].n_tokens, spans[i].position);
+            });
+        });
+        Tensor part = rows_of(b, x, spans[i].first_row, spans[i].n_tokens);
+        Tensor target = extent(b, spans[i], cache, rows);
+        written = b.emit(ggml_set_rows(b.ctx(), target, aligned(b, part), indices));
+    }
+    return written;
+}
+
+// F16 [n_kv, tokens]: zero up to each token's position, then minus infinity.
+Tensor causal_mask(Builder& b, size_t index) {
+    const std::vector<Span>& spans = b.bind_spans();
+    return b.once(join("causal mask ", index), [&] {
+        const Shape shape{spans[index].n_kv(), spans[index].n_tokens};
+        return b.input(GGML_TYPE_F16, shape, [&spans, index](void* data) {
+            const Span& span = spans[index];
             const ggml_fp16_t hidden = ggml_fp32_to_fp16(-INFINITY);
             auto* row = static_cast<ggml_fp16_t*>(data);
-            for (int i = 0; i < batch.size(); ++i, row += batch.n_kv) {
-                std::fill(std::fill_n(row, positions[i] + 1, 0), row + batch.n_kv, hidden);
-            }
+            for (int i = 0; i < span.n_tokens; ++i, row += span.n_kv())
+                std::fill(std::fill_n(row, span.position + i + 1, 0), row + span.n_kv(), hidden);
         });
     });
 }
 
-// [dim, n_kv, kv heads, seqs]
-Tensor cached_heads(Builder& b, Tensor cache, const AttentionHeads& heads) {
-    Tensor rows =
-        ggml_view_4d(b.ctx(), cache, heads.dim, heads.n_kv, b.batch().n_kv, cache->ne[2],
-                     ggml_row_size(cache->type, heads.dim), cache->nb[1], cache->nb[2], 0);
-    return axes(b, rows, {0, 2, 1, 3});
+// [dim, n_kv, kv heads]
+Tensor cached_heads(Builder& b, const Span& span, const Attention& op, const KvRows& rows) {
+    Tensor all = extent(b, span, op.cache, rows);
+    Tensor heads = ggml_view_3d(b.ctx(), all, op.heads.dim, op.heads.n_kv, span.n_kv(),
+                                ggml_row_size(all->type, op.heads.dim), all->nb[1], 0);
+    return axes(b, heads, {0, 2, 1, 3});
 }
 
 // For head widths and cache types that the device has no flash attention for.
@@ -76,35 +90,46 @@ void note_cache_size(Tensor attention) {
     last[1] = int32_t(ggml_nrows(attention->src[1]));
 }
 
+// [dim, n_query, the span's tokens]
+Tensor attend(Builder& b, const Attention& op, size_t index) {
+    const Span& span = b.bind_spans()[index];
+    const AttentionHeads& heads = op.heads;
+    const float scale = 1 / std::sqrt(float(heads.dim));
+    Tensor q = rows_of(b, op.q, span.first_row, span.n_tokens);
+    q = axes(b, reshape(b, q, {heads.dim, heads.n_query, span.n_tokens}), {0, 2, 1, 3});
+    Tensor k = cached_heads(b, span, op, op.cache.k), v = cached_heads(b, span, op, op.cache.v);
+    Tensor mask = causal_mask(b, index);
+
+    Tensor y = ggml_flash_attn_ext(b.ctx(), q, k, v, mask, scale, 0, 0);
+    ggml_prec_set_acc(y, GGML_PREC_F32);
+    if (back_end(b) == DeviceKind::rpc) note_cache_size(y);
+    return b.supports(y) ? y : attend_in_steps(b, q, k, v, mask, scale);
+}
+
 }  // namespace
 
 Tensor PortableTier::qk_norm_rope(Builder& b, const QkNormRope& op) {
     const AttentionWeights& w = op.weights;
     const int dim = w.heads.dim;
     const int64_t n_tokens = op.k->ne[1];
-    Tensor q =
-        b.emit(rope(b, rms_norm(b, split_heads(b, op.q_gate, dim, 2 * dim), w.q_norm), w.heads));
-    store(b, op.cache.v, op.v);
+    Tensor q = nullptr;
+    if (op.q_gate)
+        q = b.emit(
+            rope(b, rms_norm(b, split_heads(b, op.q_gate, dim, 2 * dim), w.q_norm), w.heads));
+    store(b, op.cache, op.cache.v, op.v);
     Tensor k = rope(b, rms_norm(b, split_heads(b, op.k, dim, dim), w.k_norm), w.heads);
     // A view, where a reshape would do, is what fuses with the norm, RoPE and the write.
-    store(b, op.cache.k, ggml_view_2d(b.ctx(), k, op.k->ne[0], n_tokens, k->nb[2], 0));
-    return b.emit(reshape(b, q, {dim * w.heads.n_query, n_tokens}));
+    Tensor stored = store(b, op.cache, op.cache.k,
+                          ggml_view_2d(b.ctx(), k, op.k->ne[0], n_tokens, k->nb[2], 0));
+    return q ? b.emit(reshape(b, q, {dim * w.heads.n_query, n_tokens})) : stored;
 }
 
 Tensor PortableTier::attention(Builder& b, const Attention& op) {
     ggml_context* ctx = b.ctx();
     const AttentionHeads& heads = op.heads;
-    const Batch& batch = b.batch();
-    const float scale = 1 / std::sqrt(float(heads.dim));
-    Tensor q = reshape(b, op.q, {heads.dim, heads.n_query, batch.n_tokens, batch.n_seqs});
-    q = axes(b, q, {0, 2, 1, 3});
-    Tensor k = cached_heads(b, op.cache.k, heads), v = cached_heads(b, op.cache.v, heads);
-
-    Tensor y = ggml_flash_attn_ext(ctx, q, k, v, causal_mask(b), scale, 0, 0);
-    ggml_prec_set_acc(y, GGML_PREC_F32);
-    if (back_end(b) == DeviceKind::rpc) note_cache_size(y);
-    if (!b.supports(y)) y = attend_in_steps(b, q, k, v, causal_mask(b), scale);
-    y = b.emit(reshape(b, y, {heads.dim, heads.n_query * batch.size()}));
+    JoinedRows attended(b, "attention", {op.q->ne[0], op.q->ne[1]}, op.q);
+    for (size_t i = 0; i < b.bind_spans().size(); ++i) attended.append(attend(b, op, i));
+    Tensor y = b.emit(reshape(b, attended.result(), {heads.dim, heads.n_query * op.q->ne[1]}));
 
     // The gates are every second row of `dim`, provided that the tokens' rows are adjacent.
     Tensor gates = ggml_view_2d(ctx, dense(b, op.q_gate), heads.dim, y->ne[1],

@@ -16,7 +16,8 @@ constexpr int C = kChunk;
 
 Tensor join_in_place(Builder& b, Tensor joined, Tensor chunk, int index, int n_chunks) {
     const int64_t dim = chunk->ne[0], n = chunk->ne[1], width = ggml_nelements(chunk) / C;
-    Tensor all = b.once("chunks", [&] { return b.scratch(GGML_TYPE_F32, {width, C * n_chunks}); });
+    Tensor all = b.once(join("chunks ", n_chunks),
+                        [&] { return b.scratch(GGML_TYPE_F32, {width, C * n_chunks}); });
     const auto tokens = [&](int first, int count) {
         return view(b, all, {dim, n, chunk->ne[2], count}, {1, dim, dim * n, width}, first * width);
     };
@@ -52,7 +53,7 @@ Tensor chunked_form(Builder& b, const DeltaRule& op, const ChunkJoiner& joiner) 
     }
     y = ggml_view_4d(ctx, y, y->ne[0], y->ne[1], y->ne[2], n_tokens, y->nb[1], y->nb[2], y->nb[3],
                      0);
-    return store_state(b, state, stored, y);
+    return store_state(b, op, state, stored, y);
 }
 
 }  // namespace qn::portable

@@ -7,40 +7,41 @@
 namespace qn::portable {
 namespace {
 
-// The same op on the rows of one sequence.
-DeltaRule one_sequence(Builder& b, DeltaRule op, int64_t seq) {
-    const int64_t n_tokens = op.q->ne[1] / op.state->ne[3];
-    for (Tensor* x : {&op.q, &op.k, &op.v, &op.g, &op.beta}) {
-        *x = ggml_view_2d(b.ctx(), *x, (*x)->ne[0], n_tokens, (*x)->nb[1],
-                          seq * n_tokens * (*x)->nb[1]);
-    }
-    Tensor all = op.state;
-    op.state = ggml_view_3d(b.ctx(), all, all->ne[0], all->ne[1], all->ne[2], all->nb[1],
-                            all->nb[2], seq * all->nb[3]);
-    return op;
-}
-
 Tensor sequence_by_sequence(Builder& b, const DeltaRule& op, qn_kernels kernels) {
-    const DeltaHeads& heads = op.heads;
-    const int64_t n_seqs = op.state->ne[3], n_rows = op.q->ne[1], width = heads.value_width();
-    Tensor all = b.once("sequences", [&] { return b.scratch(GGML_TYPE_F32, {width, n_rows}); });
-    Tensor written = nullptr;
-    for (int64_t seq = 0; seq < n_seqs; ++seq) {
-        DeltaRule part = one_sequence(b, op, seq);
-        after(written, part.v);
-        Tensor y = apply_delta_rule(b, part, kernels);
-        const int64_t size = ggml_nelements(y);
-        Tensor place = ggml_view_1d(b.ctx(), all, size, seq * size * sizeof(float));
-        written = b.emit(ggml_cpy(b.ctx(), y, place));
-    }
-    return after(written, view(b, all, {heads.value_dim, heads.n_value, 1, n_rows},
-                               {1, heads.value_dim, width, width}));
+    const auto part = [&](int seq) {
+        Tensor all = op.state;
+        Tensor state = ggml_view_3d(b.ctx(), all, all->ne[0], all->ne[1], all->ne[2], all->nb[1],
+                                    all->nb[2], seq * all->nb[3]);
+        return some_rows(b, op, seq * op.n_tokens(), op.n_tokens(), state);
+    };
+    return apply_in_turn(b, op.n_seqs(), op.q->ne[1], part, kernels);
 }
 
 }  // namespace
 
+DeltaRule some_rows(Builder& b, DeltaRule op, int64_t first, int64_t count, Tensor state) {
+    for (Tensor* x : {&op.q, &op.k, &op.v, &op.g, &op.beta}) *x = rows_of(b, *x, first, count);
+    op.state = state;
+    return op;
+}
+
+Tensor apply_in_turn(Builder& b, int n_parts, int64_t n_rows,
+                     const std::function<DeltaRule(int)>& part, qn_kernels kernels) {
+    const DeltaRule first = part(0);
+    if (n_parts == 1) return apply_delta_rule(b, first, kernels);
+    const DeltaHeads& heads = first.heads;
+    JoinedRows results(b, "delta rule", {heads.value_width(), n_rows}, first.v);
+    for (int i = 0; i < n_parts; ++i) {
+        const DeltaRule op = i == 0 ? first : part(i);
+        // The chunked form's parts share their scratch.
+        if (i > 0) after(results.last_write(), op.v);
+        results.append(apply_delta_rule(b, op, kernels));
+    }
+    return reshape(b, results.result(), {heads.value_dim, heads.n_value, 1, n_rows});
+}
+
 Tensor apply_delta_rule(Builder& b, const DeltaRule& op, qn_kernels kernels) {
-    const int64_t n_seqs = op.state->ne[3], n_tokens = op.q->ne[1] / n_seqs;
+    const int n_seqs = op.n_seqs(), n_tokens = op.n_tokens();
     if (n_seqs > 1 && n_tokens > 1) return sequence_by_sequence(b, op, kernels);
 
     // It beats the chunked form on the CPU as well as on GPUs.
@@ -59,7 +60,7 @@ Tensor fused_form(Builder& b, const DeltaRule& op) {
     if (heads.key_dim != heads.value_dim) return nullptr;
     const int64_t dim = heads.key_dim, n_rows = op.q->ne[1];
     const int64_t n_parts = heads.tiled || heads.group() == 1 ? 1 : heads.n_key;
-    const int64_t n_seqs = op.state->ne[3], n_tokens = n_rows / n_seqs;
+    const int64_t n_seqs = op.n_seqs(), n_tokens = op.n_tokens();
     const int64_t n_value = heads.n_value / n_parts;
 
     // [width, rows] as [n, heads of a part, tokens, parts of all sequences]
@@ -89,8 +90,8 @@ Tensor fused_form(Builder& b, const DeltaRule& op) {
         strides{1, dim * part, ggml_nelements(state), ggml_nelements(state)};
     Tensor y = view(b, both, {dim, n_value, n_parts, n_rows},
                     {1, dim, part * n_tokens, n_tokens > 1 ? part : part * n_parts});
-    y = store_state(b, view(b, both, shape, strides, n_outputs), view(b, op.state, shape, strides),
-                    y);
+    y = store_state(b, op, view(b, both, shape, strides, n_outputs),
+                    view(b, op.state, shape, strides), y);
     const float own_scale = 1 / std::sqrt(float(dim));
     return op.scale == own_scale ? y : ggml_scale(ctx, dense(b, y), op.scale / own_scale);
 }
@@ -114,7 +115,7 @@ Tensor recurrent_form(Builder& b, const DeltaRule& op) {
     state = ggml_add(ctx, state, product(b, reshape(b, k, {1, dk, 1, n_key}), change));
     Tensor y =
         reshape(b, ggml_scale(ctx, recall(state, q), op.scale), {heads.value_dim, group, n_key});
-    return store_state(b, state, stored, ungroup_rows(b, y, heads));
+    return store_state(b, op, state, stored, ungroup_rows(b, y, heads));
 }
 
 Tensor group_rows(Builder& b, Tensor x, const DeltaHeads& heads) {
@@ -133,7 +134,8 @@ Tensor ungroup_rows(Builder& b, Tensor x, const DeltaHeads& heads) {
     return heads.tiled ? axes(b, x, {0, 2, 1, 3}) : x;
 }
 
-Tensor store_state(Builder& b, Tensor from, Tensor to, Tensor result) {
+Tensor store_state(Builder& b, const DeltaRule& op, Tensor from, Tensor to, Tensor result) {
+    if (op.leaves_state) return result;
     Tensor stored = b.emit(ggml_cpy(b.ctx(), from, to));
     return after(stored, axes(b, result, {0, 1, 2, 3}));
 }

@@ -34,6 +34,14 @@ Tensor chunked_form(Builder& b, const DeltaRule& op, const ChunkJoiner& joiner =
 // The best form for the device and the length, within what `kernels` allows, for any batch.
 Tensor apply_delta_rule(Builder& b, const DeltaRule& op, qn_kernels kernels);
 
+// The same for several ops whose results lie one after the other: `part(i)` makes the i-th, with
+// a fresh view for v if there are several.
+Tensor apply_in_turn(Builder& b, int n_parts, int64_t n_rows,
+                     const std::function<DeltaRule(int)>& part, qn_kernels kernels);
+
+// The op on some of its rows, with their sequence's state.
+DeltaRule some_rows(Builder& b, DeltaRule op, int64_t first, int64_t count, Tensor state);
+
 // The backward pass, in chunks.
 std::array<Tensor, 5> backward_form(Builder& b, const DeltaRuleBackward& op);
 
@@ -56,7 +64,7 @@ Tensor group_state(Builder& b, Tensor state, const DeltaHeads& heads);
 // [dim, group, n_key, tokens], back in the file's order of heads
 Tensor ungroup_rows(Builder& b, Tensor x, const DeltaHeads& heads);
 
-// Stores the new state, and returns a view of `result` that waits for that.
-Tensor store_state(Builder& b, Tensor from, Tensor to, Tensor result);
+// Stores the new state, if the op wants that, and returns a view of `result` that waits for that.
+Tensor store_state(Builder& b, const DeltaRule& op, Tensor from, Tensor to, Tensor result);
 
 }  // namespace qn::portable

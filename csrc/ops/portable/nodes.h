@@ -53,6 +53,45 @@ inline Tensor after(Tensor node, Tensor fresh_view) {
     return fresh_view;
 }
 
+// Some of an activation's rows.
+inline Tensor rows_of(Builder& b, Tensor x, int64_t first, int64_t count) {
+    if (count == x->ne[1]) return x;
+    return ggml_view_2d(b.ctx(), x, x->ne[0], count, x->nb[1], first * x->nb[1]);
+}
+
+// Puts results with any strides one after the other, in a tensor that all layers share.
+class JoinedRows {
+public:
+    // Nothing is overwritten before `ready`, which must follow the last use of this name.
+    JoinedRows(Builder& b, const char* name, Shape shape, Tensor ready)
+        : b_(b), name_(name), shape_(shape), last_(ready) {}
+
+    void append(Tensor rows) {
+        const int64_t size = ggml_nelements(rows);
+        if (size == shape_.n0 * shape_.n1) return void(whole_ = rows);
+        all_ =
+            b_.once(join(name_, ' ', shape_.n1), [&] { return b_.scratch(GGML_TYPE_F32, shape_); });
+        Tensor place = ggml_view_1d(b_.ctx(), all_, size, filled_ * sizeof(float));
+        last_ = b_.emit(ggml_cpy(b_.ctx(), rows, after(last_, place)));
+        filled_ += size;
+    }
+
+    Tensor last_write() const { return last_; }
+
+    // A lone part is returned as it came.
+    Tensor result() const {
+        if (whole_) return whole_;
+        return after(last_, ggml_view_2d(b_.ctx(), all_, shape_.n0, shape_.n1, all_->nb[1], 0));
+    }
+
+private:
+    Builder& b_;
+    const char* name_;
+    Shape shape_;
+    Tensor last_, all_ = nullptr, whole_ = nullptr;
+    int64_t filled_ = 0;
+};
+
 inline Tensor rms_norm(Builder& b, Tensor x, const Norm& norm) {
     return ggml_mul(b.ctx(), ggml_rms_norm(b.ctx(), x, norm.eps), norm.weight);
 }

@@ -46,7 +46,8 @@ std::vector<Tensor> PortableTier::norm_project(Builder& b, const NormProject& op
 }
 
 Tensor PortableTier::project_add(Builder& b, const ProjectAdd& op) {
-    return b.emit(ggml_add(b.ctx(), ggml_mul_mat(b.ctx(), op.weights, op.x), op.residual));
+    Tensor y = ggml_mul_mat(b.ctx(), op.weights, op.x);
+    return b.emit(op.residual ? ggml_add(b.ctx(), y, op.residual) : y);
 }
 
 Tensor PortableTier::swiglu(Builder& b, const Swiglu& op) {

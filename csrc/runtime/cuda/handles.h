@@ -21,7 +21,7 @@ using Owner = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<destroy>>;
 
 using Stream = Owner<cudaStream_t, cudaStreamDestroy>;
 using Event = Owner<cudaEvent_t, cudaEventDestroy>;
-using Graph = Owner<cudaGraph_t, cudaGraphDestroy>;
+using RecordedGraph = Owner<cudaGraph_t, cudaGraphDestroy>;
 using GraphExec = Owner<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 // These belong to the current GPU.
@@ -47,11 +47,11 @@ GraphExec capture(cudaStream_t stream, const Enqueue& enqueue) {
         enqueue();
     } catch (...) {
         cudaStreamEndCapture(stream, &recorded);
-        const Graph discarded(recorded);
+        const RecordedGraph discarded(recorded);
         throw;
     }
     check(cudaStreamEndCapture(stream, &recorded), "capture a step");
-    const Graph graph(recorded);
+    const RecordedGraph graph(recorded);
     cudaGraphExec_t executable;
     check(cudaGraphInstantiateWithFlags(&executable, recorded, 0), "instantiate a step");
     return GraphExec(executable);

@@ -8,13 +8,23 @@
 
 #include <memory>
 
-#include "runtime/executor.h"
+#include "runtime/graph_memory.h"
 
 namespace qn::cuda {
 
 bool has_kernels_for(int ordinal);
 
+class Runner {
+public:
+    virtual ~Runner() = default;
+
+    // `builder` has its leaves in `memory`. Both, and the runner, must outlive the plan. A graph
+    // that `repeats` is captured on its second run.
+    virtual std::unique_ptr<Plan> plan(GraphMemory& memory, Builder& builder, bool profile,
+                                       bool repeats) = 0;
+};
+
 // All of the GPUs must be CUDA's.
-std::unique_ptr<Executor> make_runner(const Backends& backends, int n_threads);
+std::unique_ptr<Runner> make_runner(const Backends& backends);
 
 }  // namespace qn::cuda

@@ -60,9 +60,11 @@ qn_cuda_test(sampling TESTS sampling_test.cpp
         ../../sampling/draw.cpp ../../sampling/row.cpp ../../sampling/summary.cpp)
 qn_cuda_test(delta TESTS delta_test.cpp
     KERNELS delta/step.cu delta/chunks.cpp delta/prepare.cu delta/scan.cu delta/finish.cu
+        delta/short_spans.cu delta/commit.cu
     HOPPER_KERNELS delta/step_hopper.cu)
+qn_cuda_test(rows TESTS rows_test.cpp KERNELS rows/rows.cu)
 qn_cuda_test(attention TESTS attention_test.cpp
-    KERNELS attention/attention.cpp attention/decode.cu attention/expand.cu attention/merge.cu
+    KERNELS attention/attention.cpp attention/decode.cu attention/gather.cu attention/merge.cu
         attention/prefill.cu attention/rope.cu
     HOPPER_KERNELS attention/prefill_hopper.cu)
 qn_cuda_test(products

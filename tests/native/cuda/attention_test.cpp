@@ -24,12 +24,13 @@ struct Problem {
     std::vector<int> depths;  // of each sequence
     ggml_type key_type = kF16, value_type = kF16;
     float sharpness = 2;  // the scores' deviation
-    int slack = 0;        // by which Batch::n_kv is too high
+    int slack = 0;        // by which n_kv is too high
+    int n_fresh = 1;
 
     int n_seqs = int(depths.size()), size = n_seqs * n_tokens;
     int width = heads.n_query * heads.dim, kv_width = heads.n_kv * heads.dim;
     int n_kv =
-        round_up(*std::max_element(depths.begin(), depths.end()) + n_tokens + slack, kKvBucket);
+        round_up(*std::max_element(depths.begin(), depths.end()) + n_tokens + slack, kPageTokens);
 
     std::vector<int32_t> positions() const {
         std::vector<int32_t> all;
@@ -49,10 +50,9 @@ struct Cache {
     static constexpr int kPeriod = 1021;
     const Problem& p;
     ggml_type type;
-    int n_layers;
     int64_t row_bytes = int64_t(ggml_row_size(type, p.kv_width));
     std::vector<char> pattern = encode();
-    Buffer<char> buffer{pattern, size_t(row_bytes) * p.n_kv * p.n_seqs * n_layers};
+    Buffer<char> buffer{pattern, size_t(row_bytes) * p.n_kv * p.n_seqs};
 
     std::vector<char> encode() const {
         std::vector<char> bytes(kPeriod * row_bytes);
@@ -67,10 +67,42 @@ struct Cache {
         ggml_get_type_traits(type)->to_float(rows, values.data(), int64_t(values.size()));
         return values;
     }
+};
 
-    CacheRows rows(int layer) const {
-        const int64_t seq_bytes = row_bytes * p.n_kv;
-        return {buffer.data() + layer * p.n_seqs * seq_bytes, type == kQ8, row_bytes, seq_bytes};
+// Both caches of some layers, in pages that lie in the reverse of their order.
+struct Pages {
+    const Cache &keys, &values;
+    int n_layers;
+    int count = keys.p.n_seqs * keys.p.n_kv / kPageTokens;
+    int64_t layer_bytes = kPageTokens * (keys.row_bytes + values.row_bytes);
+    Buffer<char> memory{size_t(layer_bytes) * n_layers * count};
+    Buffer<char*> table{fill()};
+
+    char* page(int index) const { return memory.data() + (count - 1 - index) * n_layers * layer_bytes; }
+    int64_t offset(const Cache& cache, int layer) const {
+        return layer * layer_bytes + (&cache == &values) * kPageTokens * keys.row_bytes;
+    }
+
+    void copy(bool to_pages) const {
+        for (int i = 0; i < count * n_layers; ++i) {
+            for (const Cache* cache : {&keys, &values}) {
+                const size_t size = kPageTokens * cache->row_bytes;
+                char *paged = page(i / n_layers) + offset(*cache, i % n_layers),
+                     *dense = cache->buffer.data() + i / n_layers * size;
+                check(cudaMemcpy(to_pages ? paged : dense, to_pages ? dense : paged, size, cudaMemcpyDefault), "copy a page");
+            }
+        }
+    }
+
+    std::vector<char*> fill() const {
+        copy(true);
+        std::vector<char*> all;
+        for (int i = 0; i < count; ++i) all.push_back(page(i));
+        return all;
+    }
+
+    CacheRows rows(const Cache& cache, int layer) const {
+        return {table.data(), count / keys.p.n_seqs, cache.type == kQ8, cache.row_bytes, offset(cache, layer)};
     }
 };
 
@@ -81,7 +113,8 @@ struct Layers {
     int stride = 2 * p.width + 2 * p.kv_width;
     std::vector<float> x = random_floats(size_t(std::min(p.size, 300)) * stride, p.sharpness);
     std::vector<float> norms = random_floats(2 * p.heads.dim, 0.2f, 1);
-    Cache keys{p, p.key_type, n_layers}, values{p, p.value_type, n_layers};
+    Cache keys{p, p.key_type}, values{p, p.value_type};
+    Pages pages{keys, values, n_layers};
     Buffer<float> inputs{x, size_t(p.size) * stride}, norm_weights{norms};
     Buffer<float> q{size_t(p.size) * p.width}, y{q.size()};
     Buffer<int32_t> positions{p.positions()};
@@ -90,11 +123,11 @@ struct Layers {
 
     CachedTokens tokens(int layer) const {
         return {p.heads,          p.n_seqs,         p.n_tokens,
-                positions.data(), keys.rows(layer), values.rows(layer)};
+                positions.data(), pages.rows(keys, layer), pages.rows(values, layer)};
     }
 
     AttentionArgs attention_args(int layer, Rows queries) const {
-        return {tokens(layer), p.n_kv, queries, rows, y.data()};
+        return {tokens(layer), p.n_kv, p.n_fresh, queries, rows, y.data()};
     }
 
     void run_rope(void* stream, int layer) const {
@@ -123,6 +156,7 @@ void check_rope(const Problem& p) {
     const Layers layers{p};
     const std::vector<char> before[] = {layers.keys.buffer.read(), layers.values.buffer.read()};
     layers.run_rope(nullptr, 0);
+    layers.pages.copy(false);
     const auto positions = p.positions();
     const int dim = p.heads.dim;
     Doubles q, cached[2];
@@ -194,6 +228,7 @@ const Check decode("attention decode", [] {
         check_attention({{11, 1, dim, 0, 0}, 1, {700, 3}, kF16, kQ8});
     }
     check_attention({{1, 1, 64, 0, 0}, 1, {3000}, kF16, kF16, 30, 3000});
+    check_attention({kModelHeads, 1, {14, 22, 23, 262}, kF16, kF16, 2, 0, kShortSpan});
 });
 
 const Check prefill("attention prefill", [] {

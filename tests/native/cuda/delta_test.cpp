@@ -201,6 +201,69 @@ const Check lengths("delta lengths", [] {
     }
 });
 
+// Spans of each length up to the problem's, through the table and in the second of two layers. The
+// tentative ones are whole, and the commit keeps that many of their tokens.
+void check_spans(const Problem& p, bool is_tentative) {
+    const DeltaState layer{{p.heads, p.n_taps}, 0, 1};
+    const DeltaLayout& layout = layer.layout;
+    const int64_t size = 2 * layout.state_size();
+    std::vector<float> start(p.n_seqs * size);
+    for (int seq = 0; seq < p.n_seqs; ++seq) {
+        float* const held = &start[seq * size + layer.state()];
+        std::copy_n(&p.history[seq * layout.conv_size()], layout.conv_size(), held);
+        std::copy_n(&p.state[seq * layout.recurrent_size()], layout.recurrent_size(), held + layout.recurrent());
+    }
+    const OnDevice device{p};
+    const Buffer<float> states{start}, records{{0.f}, size_t(p.n_seqs * 2 * layout.record_size())};
+    const auto table = [&](bool is_whole) {
+        std::vector<DeltaSpan> spans;
+        for (int seq = 0; seq < p.n_seqs; ++seq) {
+            float* const record = records.data() + seq * 2 * layout.record_size();
+            spans.push_back({states.data() + seq * size, is_tentative ? record : nullptr, seq * p.n_tokens,
+                             is_whole ? p.n_tokens : 1 + seq % p.n_tokens});
+        }
+        return spans;
+    };
+    const Buffer<DeltaSpan> spans{table(is_tentative)}, kept{table(false)};
+    DeltaArgs args = device.args(0);
+    args.spans = spans.data();
+    args.conv_at = int(layer.state()), args.recurrent_at = int(layer.state() + layout.recurrent());
+    if (p.n_tokens == 1 && !is_tentative) {
+        delta_step(args, device.counters.data(), nullptr);
+    } else {
+        delta_short_spans(args, layer, device.counters.data(), nullptr);
+    }
+    if (is_tentative) {
+        expect("  left alone", states.read() == start);
+        delta_commit(layout, 2, kept.data(), p.n_seqs, nullptr);
+    }
+    const std::vector<float> y = device.y.read(), after = states.read();
+    for (int seq = 0; seq < p.n_seqs; ++seq) {
+        Problem one = p;
+        one.n_seqs = 1, one.n_rows = one.n_tokens = 1 + seq % p.n_tokens;
+        one.x.erase(one.x.begin(), one.x.begin() + seq * p.n_tokens * p.stride);
+        const float *before = &start[seq * size + layer.state()], *held = &after[seq * size + layer.state()];
+        one.history.assign(before, before + layout.conv_size());
+        one.state.assign(before + layout.recurrent(), before + layout.recurrent() + layout.recurrent_size());
+        const Reference want(one);
+        const float* const rows = &y[seq * p.n_tokens * p.width];
+        expect_close((is_tentative ? "tentative " : "") + describe(one), {rows, rows + want.y.size()}, want.y, 2e-6);
+        expect_close("  conv state", {held, held + layout.conv_size()}, want.history, 0);
+        held += layout.recurrent();
+        expect_close("  state", {held, held + layout.recurrent_size()}, want.state, 2e-6);
+    }
+    expect("  counters", device.counters.read() == std::vector<unsigned>(device.counters.size()));
+}
+
+const Check spans("delta short spans", [] {
+    for (const bool is_tentative : {false, true}) {
+        check_spans(ordinary({1, 2, 128, 128, false}, 2, 1, 4), is_tentative);
+        check_spans(ordinary({1, 2, 128, 128, false}, 4, 4, 4), is_tentative);
+        check_spans(ordinary({2, 6, 64, 64, true}, 3, 3, 2), is_tentative);
+        check_spans(ordinary({2, 2, 32, 32, true}, 8, 8, 3), is_tentative);
+    }
+});
+
 const Check hard("delta hard inputs", [] {
     float (*const decays[])(int) = {
         [](int) { return 0.f; },

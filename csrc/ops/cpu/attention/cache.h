@@ -60,9 +60,13 @@ struct HeadRows {
           dim(dim),
           bytes(dim / kHeadMultiple * (quantized ? Q8Block::kBytes : F16Block::kBytes)),
           stride(cache.row_bytes),
-          data(cache.data + seq * cache.seq_bytes + head * bytes) {}
+          pages_(cache.pages + int64_t(seq) * cache.list_size),
+          offset_(cache.offset + head * bytes) {}
 
-    QN_INLINE char* operator[](int position) const { return data + position * stride; }
+    // Rows are `stride` apart up to the end of their page.
+    QN_INLINE char* operator[](unsigned position) const {
+        return pages_[position / kPageTokens] + offset_ + position % kPageTokens * stride;
+    }
 
     void read(int position, float* to) const {
         quantized ? decode<Q8Block>((*this)[position], to)
@@ -77,7 +81,6 @@ struct HeadRows {
     const bool quantized;
     const int dim;
     const int64_t bytes, stride;
-    char* const data;
 
 private:
     template <class Block>
@@ -93,6 +96,9 @@ private:
         for (int i = 0; i < dim; i += kHeadMultiple, to += Block::kBytes)
             Block::encode(from + i, to);
     }
+
+    char* const* const pages_;
+    const int64_t offset_;
 };
 
 }  // namespace qn::cpu::QN_ISA

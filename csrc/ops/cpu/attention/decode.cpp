@@ -8,6 +8,7 @@ namespace qn::cpu::QN_ISA {
 namespace {
 
 constexpr int kTile = 16;  // positions
+static_assert(kPageTokens % kTile == 0);
 constexpr int kHeads = 4;
 constexpr int kKeys = kRegisters / 8;
 constexpr int kVectors = kRegisters / 8 * kLanes <= kHeadMultiple ? kRegisters / 8 : 2;
@@ -146,7 +147,7 @@ private:
         }
     }
 
-    // It may score a few rows past the last, which the cache's capacity always includes.
+    // It may score a few rows past the last, which its page always includes.
     template <class Block>
     QN_NOINLINE void score_tile(int row, const char* keys, int64_t stride, int count,
                                 Lookahead& ahead) const {

@@ -6,6 +6,7 @@
 
 #include "model/weights.h"
 #include "ops/cpu/isa.h"
+#include "state/layer_state.h"
 
 namespace qn::cpu {
 
@@ -13,12 +14,14 @@ namespace qn::cpu {
 inline constexpr int kHeadMultiple = 32;
 
 struct CacheRows {
-    char* data;
-    bool quantized;  // Q8_0, else F16
-    int64_t row_bytes, seq_bytes;
+    char* const* pages;  // a list for each sequence
+    int list_size;
+    bool quantized;             // Q8_0, else F16
+    int64_t row_bytes, offset;  // the first row's, in each page
 };
 
-// What both ops of the layer know. Tokens count through the step, sequence after sequence.
+// What both ops of the layer know: several tokens of one sequence, or one each of several. The rows
+// of a short span count as sequences with the same pages.
 struct AttentionStep {
     AttentionHeads heads;
     int n_seqs, n_tokens;
@@ -36,6 +39,7 @@ struct RopeArgs : AttentionStep {
     const float *q_norm, *k_norm;
     float q_eps, k_eps;
     const double* frequencies;  // [rope_dim / 2]
+    float magnitude;            // of the turned elements
 };
 
 struct RopeKernel {

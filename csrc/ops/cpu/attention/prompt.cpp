@@ -10,6 +10,7 @@ namespace qn::cpu::QN_ISA {
 namespace {
 
 constexpr int kTile = 128;  // positions
+static_assert(kPageTokens % kTile == 0);
 constexpr int kPerWord = Words::kElements;
 
 // Every operand is scaled as far as 16 bits hold it and 31 bits hold its sums. The lengths of a

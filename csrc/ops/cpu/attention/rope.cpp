@@ -21,8 +21,8 @@ public:
         // In float32 an angle would be off by a hundredth of a radian at position 262,144.
         for (int i = 0; i < n_pairs_; ++i) {
             const double angle = position * args_.frequencies[i];
-            cosines_[i] = float(cos(angle));
-            sines_[i] = float(sin(angle));
+            cosines_[i] = args_.magnitude * float(cos(angle));
+            sines_[i] = args_.magnitude * float(sin(angle));
         }
         for (int h = 0; h < args_.heads.n_query; ++h) {
             norm_and_turn(args_.q_gate + token * args_.q_gate_stride + 2 * h * dim_, args_.q_norm,

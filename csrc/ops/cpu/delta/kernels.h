@@ -7,6 +7,7 @@
 
 #include "model/weights.h"
 #include "ops/cpu/isa.h"
+#include "state/layer_state.h"
 
 namespace qn::cpu {
 
@@ -40,16 +41,18 @@ private:
     int n_key_, group_, n_groups_, parts_ = 1;
 };
 
-// As ops/delta_net.h has it. Strides count floats.
+// As ops/delta_net.h has it, for one span. Strides count floats.
 struct DeltaNetArgs {
-    DeltaHeads heads;
-    int n_tokens, n_taps;
+    DeltaLayout layout;
+    int n_tokens;
     float eps;
     const float *qkv, *z, *gates;
     int64_t qkv_stride, z_stride, gates_stride;
     const float *conv, *a, *dt, *norm;
-    float *conv_state, *state, *out;
-    // [seqs][n_key], zero before and after: how many of a key head's value heads are done.
+    float* state;
+    float* record;  // null unless the span is tentative
+    float* out;
+    // [n_key], zero before and after: how many of a key head's value heads are done.
     std::atomic<int>* finished;
 };
 
@@ -98,6 +101,12 @@ struct DeltaKernel {
     void (*run)(const Args&, DeltaTask, void* scratch);
 };
 
+// As ops/commit.h has it, for one value head of one layer and span.
+struct CommitKernel {
+    void (*run)(const DeltaLayout&, float* state, const float* record, int n_tokens, int head);
+};
+
+QN_KERNEL_TABLE(CommitKernel, commit_kernel)
 QN_KERNEL_TABLE(DeltaKernel<DeltaNetArgs>, delta_net_kernel)
 QN_KERNEL_TABLE(DeltaKernel<DeltaRuleArgs>, delta_rule_kernel)
 QN_KERNEL_TABLE(DeltaKernel<DeltaBackwardArgs>, delta_backward_kernel)

@@ -19,22 +19,21 @@ public:
     // Floats of scratch: the taps, the inputs before the chunk and those in it.
     static int64_t size(int n_taps, int padded) { return (2 * n_taps - 1 + kChunk) * padded; }
 
-    Conv(const DeltaNetArgs& args, int seq, int channel, int width, int padded, float* scratch)
+    Conv(const DeltaNetArgs& args, int channel, int width, int padded, float* scratch)
         : args_(args),
           channel_(channel),
           width_(width),
           padded_(padded),
-          n_past_(args.n_taps - 1),
-          input_(args.qkv + int64_t(seq) * args.n_tokens * args.qkv_stride + channel),
-          saved_{args.conv_state + int64_t(seq) * n_past_ * args.heads.channels() + channel,
-                 args.heads.channels()},
+          n_past_(args.layout.n_taps - 1),
+          input_(args.qkv + channel),
+          saved_{args.state + channel, args.layout.heads.channels()},
           taps_{scratch, padded},
-          window_(taps_.from(args.n_taps, 0)) {}
+          window_(taps_.from(n_past_ + 1, 0)) {}
 
     void open() const {
         for (int tap = 0; tap <= n_past_; ++tap) {
             float* row = taps_[tap];
-            const int64_t n_taps = args_.n_taps;
+            const int64_t n_taps = n_past_ + 1;
             const float* weights = args_.conv + channel_ * n_taps + tap;
             for (int c = 0; c < width_; ++c) row[c] = weight_at(weights, c * n_taps);
             clear(row + width_, padded_ - width_);
@@ -47,10 +46,10 @@ public:
             copy_padded(input_ + (first + t) * args_.qkv_stride, width_, window_[n_past_ + t],
                         padded_);
         }
-        if (args_.n_taps == 4) {
+        if (n_past_ == 3) {
             convolve(4, n_tokens, out);
         } else {
-            convolve(args_.n_taps, n_tokens, out);
+            convolve(n_past_ + 1, n_tokens, out);
         }
         std::memmove(window_[0], window_[n_tokens], size_t(n_past_) * padded_ * sizeof(float));
     }
@@ -62,8 +61,11 @@ public:
     }
 
     void close() const {
+        const Matrix to = args_.record ? Matrix{args_.record + channel_, saved_.stride} : saved_;
         for (int t = 0; t < n_past_; ++t)
-            std::memcpy(saved_[t], window_[t], width_ * sizeof(float));
+            std::memcpy(to[t], (args_.record ? saved_ : window_)[t], width_ * sizeof(float));
+        for (int t = 0; args_.record && t < args_.n_tokens; ++t)
+            std::memcpy(to[n_past_ + t], input_ + t * args_.qkv_stride, width_ * sizeof(float));
     }
 
 private:
@@ -93,10 +95,10 @@ class Net {
 public:
     Net(const DeltaNetArgs& args, Arena& arena)
         : args_(args),
-          heads_(args.heads),
+          heads_(args.layout.heads),
           scan_(arena, heads_, args.n_tokens),
-          key_conv_size_(Conv::size(args.n_taps, scan_.keys.width)),
-          value_conv_size_(Conv::size(args.n_taps, scan_.values.width)),
+          key_conv_size_(Conv::size(args.layout.n_taps, scan_.keys.width)),
+          value_conv_size_(Conv::size(args.layout.n_taps, scan_.values.width)),
           convs_(arena.floats(2 * key_conv_size_ + heads_.group() * value_conv_size_)) {}
 
     void run(DeltaTask task) {
@@ -120,6 +122,7 @@ public:
                 const Conv v = value_conv(head);
                 v.run(first, n, scan_.values.v);
                 find_gates(head, first, n);
+                if (args_.record) record(head);
 
                 Lookahead ahead;
                 const int64_t bytes = heads_.value_dim * sizeof(float);
@@ -148,29 +151,28 @@ private:
         return args_.n_tokens - first < kChunk ? args_.n_tokens - first : kChunk;
     }
     int value_head(int head) const { return heads_.value_head(task_.key_head, task_.first + head); }
-    int64_t token(int t) const { return int64_t(task_.seq) * args_.n_tokens + t; }
 
     const float* z(int head, int t) const {
-        return args_.z + token(t) * args_.z_stride + value_head(head) * heads_.value_dim;
+        return args_.z + t * args_.z_stride + value_head(head) * heads_.value_dim;
     }
     float* out(int head, int t) const {
-        return args_.out + token(t) * heads_.value_width() + value_head(head) * heads_.value_dim;
+        return args_.out + int64_t(t) * heads_.value_width() + value_head(head) * heads_.value_dim;
     }
     StateEnds state(int head) const {
-        const int64_t index = int64_t(task_.seq) * heads_.n_value + value_head(head);
-        float* data = args_.state + index * heads_.key_dim * heads_.value_dim;
-        return {data, data, true};
+        float* data = args_.state + args_.layout.recurrent() +
+                      int64_t(value_head(head)) * heads_.key_dim * heads_.value_dim;
+        return {data, args_.record ? nullptr : data, true};
     }
 
     // 0 for the queries, 1 for the keys.
     Conv key_conv(int which) const {
         const int channel = which * heads_.key_width() + task_.key_head * heads_.key_dim;
-        return Conv(args_, task_.seq, channel, heads_.key_dim, scan_.keys.width,
+        return Conv(args_, channel, heads_.key_dim, scan_.keys.width,
                     convs_ + which * key_conv_size_);
     }
     Conv value_conv(int head) const {
         const int channel = 2 * heads_.key_width() + value_head(head) * heads_.value_dim;
-        return Conv(args_, task_.seq, channel, heads_.value_dim, scan_.values.width,
+        return Conv(args_, channel, heads_.value_dim, scan_.values.width,
                     convs_ + 2 * key_conv_size_ + head * value_conv_size_);
     }
 
@@ -185,10 +187,29 @@ private:
         const int h = value_head(head);
         const float a = weight_at(args_.a, h), dt = weight_at(args_.dt, h);
         for (int t = 0; t < n; ++t) {
-            const float* gates = args_.gates + token(first + t) * args_.gates_stride;
+            const float* gates = args_.gates + (first + t) * args_.gates_stride;
             const float x = gates[heads_.n_value + h] + dt;
             scan_.values.g[t] = a * (x > 20 ? x : log1pf(expf(x)));
             scan_.values.beta[t] = 1 / (1 + expf(-gates[h]));
+        }
+    }
+
+    // A tentative span is one chunk. The group's first head records its keys.
+    void record(int head) const {
+        static_assert(kShortSpan <= kChunk);
+        const DeltaLayout& layout = args_.layout;
+        const int h = value_head(head);
+        for (int t = 0; t < args_.n_tokens; ++t) {
+            if (task_.first + head == 0) {
+                std::memcpy(args_.record + layout.keys() +
+                                (t * heads_.n_key + task_.key_head) * heads_.key_dim,
+                            scan_.keys.k[t], heads_.key_dim * sizeof(float));
+            }
+            const int64_t i = t * heads_.n_value + h;
+            std::memcpy(args_.record + layout.values() + i * heads_.value_dim, scan_.values.v[t],
+                        heads_.value_dim * sizeof(float));
+            args_.record[layout.gs() + i] = scan_.values.g[t];
+            args_.record[layout.betas() + i] = scan_.values.beta[t];
         }
     }
 
@@ -209,7 +230,7 @@ private:
     // Tasks that share a key head all read its conv state, so only the last may replace it.
     bool is_last_of_group() const {
         if (task_.count == heads_.group()) return true;
-        std::atomic<int>& finished = args_.finished[task_.seq * heads_.n_key + task_.key_head];
+        std::atomic<int>& finished = args_.finished[task_.key_head];
         if (finished.fetch_add(task_.count) + task_.count < heads_.group()) return false;
         finished.store(0);
         return true;

@@ -5,8 +5,6 @@
 namespace qn::cpu::QN_ISA {
 namespace {
 
-constexpr int kFewestForChunks = 8;
-
 struct Token {
     const float *q, *k, *v;
     float decay, beta, qk;
@@ -91,7 +89,7 @@ Scan::Scan(Arena& arena, const DeltaHeads& heads, int n_tokens)
       values(arena, heads.value_dim),
       key_dim_(heads.key_dim),
       value_dim_(heads.value_dim),
-      stepwise_(n_tokens < kFewestForChunks),
+      stepwise_(n_tokens <= kShortSpan),
       state_rows_(stepwise_ ? value_dim_ : keys.width),
       states_(arena.matrix(int64_t(heads.group()) * state_rows_,
                            stepwise_ ? keys.width : values.width)) {}

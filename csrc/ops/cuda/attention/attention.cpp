@@ -3,14 +3,13 @@
 
 #include "ops/cuda/attention/kernels.h"
 #include "ops/cuda/gpu.h"
-#include "state/layer_state.h"
 
 namespace qn::cuda {
 namespace {
 
 int decode_splits(const AttentionArgs& args) {
     // One block gets through this many keys sooner than a second kernel could merge.
-    if (args.n_kv <= kKvBucket) return 1;
+    if (args.n_kv <= kPageTokens) return 1;
     const Gpu& gpu = current_gpu();
     const int blocks_per_sm = gpu.shared_bytes > kPortableSharedBytes ? 2 : 1;
     const int n_blocks = args.n_seqs * args.heads.n_kv * ceil_div(args.group(), kDecodeHeads);
@@ -35,45 +34,50 @@ int prefill_splits(const AttentionArgs& args) {
     return best;
 }
 
-// The workspace holds the expanded caches, then the splits' outputs, then their sums.
+// The workspace holds the gathered rows, then the splits' outputs, then their sums.
+//
+// Every block of a prefill reads the cache, so decoding Q8_0 once is cheaper than decoding in each.
+// Hopper's tiles straddle pages, and its copy engine wants one matrix.
 struct Plan {
-    bool is_decode;
+    bool is_decode, has_wgmma;
     int n_splits;
-    int64_t row_bytes;
-    size_t expanded_bytes, n_partial_rows;
+    size_t key_bytes, value_bytes, n_partial_rows;
 
     explicit Plan(const AttentionArgs& args)
         : is_decode(args.n_tokens == 1),
+          has_wgmma(current_gpu().has_wgmma && HopperWidths::has(args.heads.dim)),
           n_splits(is_decode ? decode_splits(args) : prefill_splits(args)),
-          row_bytes(2 * args.heads.n_kv * args.heads.dim),
-          expanded_bytes(is_decode ? 0
-                                   : args.n_kv * row_bytes * (args.keys.is_q8 + args.values.is_q8)),
+          key_bytes(gathered_bytes(args, args.keys)),
+          value_bytes(gathered_bytes(args, args.values)),
           n_partial_rows(n_splits > 1 ? n_splits * args.n_rows() : 0) {}
+
+    size_t gathered_bytes(const AttentionArgs& args, const CacheRows& rows) const {
+        const bool is_gathered = !is_decode && (has_wgmma || rows.is_q8);
+        return is_gathered ? size_t(2) * args.n_kv * args.heads.n_kv * args.heads.dim : 0;
+    }
 };
 
-// Every block of a prefill reads the cache, so decoding it once is cheaper than decoding in each.
-void prefill(AttentionArgs args, const Plan& plan, const Splits& splits, char* workspace,
+void prefill(const AttentionArgs& args, const Plan& plan, const Splits& splits, char* workspace,
              void* stream) {
-    for (CacheRows* rows : {&args.keys, &args.values}) {
-        if (!rows->is_q8) continue;
-        expand_cache(args, *rows, workspace, stream);
-        *rows = {workspace, false, plan.row_bytes, 0};
-        workspace += args.n_kv * plan.row_bytes;
-    }
-    const bool has_wgmma = current_gpu().has_wgmma && HopperWidths::has(args.heads.dim);
-    (has_wgmma ? attend_prefill_hopper : attend_prefill)(args, splits, stream);
+    char* const keys = plan.key_bytes ? workspace : nullptr;
+    char* const values = plan.value_bytes ? workspace + plan.key_bytes : nullptr;
+    if (keys) gather_cache(args, args.keys, keys, stream);
+    if (values) gather_cache(args, args.values, values, stream);
+    (plan.has_wgmma ? attend_prefill_hopper : attend_prefill)(args, {keys, values}, splits, stream);
 }
 
 }  // namespace
 
 size_t attend_workspace(const AttentionArgs& args) {
     const Plan plan(args);
-    return plan.expanded_bytes + plan.n_partial_rows * (args.heads.dim + 1) * sizeof(float);
+    return plan.key_bytes + plan.value_bytes +
+           plan.n_partial_rows * (args.heads.dim + 1) * sizeof(float);
 }
 
 void attend(const AttentionArgs& args, void* workspace, void* stream) {
     const Plan plan(args);
-    float* const outputs = static_cast<float*>(workspace) + plan.expanded_bytes / sizeof(float);
+    float* const outputs =
+        static_cast<float*>(workspace) + (plan.key_bytes + plan.value_bytes) / sizeof(float);
     const Splits splits{plan.n_splits, outputs, outputs + plan.n_partial_rows * args.heads.dim};
     if (plan.is_decode) {
         attend_decode(args, splits, stream);

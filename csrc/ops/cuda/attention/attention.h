@@ -6,6 +6,7 @@
 #include "model/weights.h"
 #include "ops/cuda/head_width.h"
 #include "ops/cuda/rows.h"
+#include "state/layer_state.h"
 
 namespace qn::cuda {
 
@@ -13,17 +14,23 @@ using AttentionWidths = HeadWidths<64, 128, 256>;
 
 // The keys or the values of a cache.
 struct CacheRows {
-    char* data;
-    bool is_q8;  // Q8_0, or else F16
-    int64_t row_bytes, seq_bytes;
+    char* const* pages;  // a list for each sequence
+    int list_size;
+    bool is_q8;                 // Q8_0, or else F16
+    int64_t row_bytes, offset;  // the first row's, in each page
 
-    constexpr char* head(int seq, int position, int kv_head, int dim) const {
-        return data + seq * seq_bytes + position * row_bytes +
+    constexpr char* page(int seq, unsigned position) const {
+        return pages[seq * list_size + position / kPageTokens];
+    }
+    // Within the page. Rows are row_bytes apart up to its end.
+    constexpr int64_t head(unsigned position, int kv_head, int dim) const {
+        return offset + position % kPageTokens * row_bytes +
                kv_head * (is_q8 ? dim / 32 * 34 : 2 * dim);
     }
 };
 
-// Several tokens of one sequence, or one token each of several.
+// Several tokens of one sequence, or one token each of several. The rows of a short span count as
+// sequences with the same pages.
 struct CachedTokens {
     AttentionHeads heads;
     int n_seqs, n_tokens;
@@ -35,7 +42,7 @@ struct CachedTokens {
 };
 
 struct RopeArgs : CachedTokens {
-    Rows q_gate, k, v;
+    Rows q_gate, k, v;  // with no query heads, only the cache is written
     const float *q_norm, *k_norm;
     float q_eps, k_eps;
     float* y;
@@ -44,7 +51,8 @@ struct RopeArgs : CachedTokens {
 void norm_rope_store(const RopeArgs& args, void* stream);
 
 struct AttentionArgs : CachedTokens {
-    int n_kv;        // a multiple of kKvBucket above every position
+    int n_kv;        // a multiple of kPageTokens above every position
+    int n_fresh;     // the most rows of a sequence that this step has written
     Rows q, q_gate;  // 16-byte aligned
     float* y;
 

@@ -3,18 +3,18 @@
 // Every warp streams tiles of 16 keys on its own, for up to eight query heads of one KV head. The
 // products are transposed, so that keys fill the 16 rows of an mma and the heads its 8 columns.
 // Tiles are dealt round-robin over warps and splits, which balances any true length below
-// Batch::n_kv.
+// n_kv.
 #include "ops/cuda/attention/kernels.h"
 #include "ops/cuda/attention/q8.cuh"
 #include "ops/cuda/attention/softmax.cuh"
 #include "ops/cuda/fragments.cuh"
 #include "ops/cuda/launch.h"
-#include "state/layer_state.h"
 
 namespace qn::cuda {
 namespace {
 
 constexpr int kTileKeys = 16, kWarps = kDecodeKeys / kTileKeys, kThreads = kWarps * kWarp;
+static_assert(kPageTokens % kTileKeys == 0);
 
 template <int kDim>
 using Tile = HalfTile<kTileKeys, kDim>;
@@ -33,32 +33,37 @@ struct Shared {
 template <int kDim>
 struct Stream {
     Tile<kDim>& tile;
-    const char* head;
+    int64_t offset;  // of the head's first row, in a page
     int row_bytes;
     bool is_q8;
 
-    __device__ Stream(Tile<kDim>& tile, const CacheRows& cache, int seq, int kv_head)
+    __device__ Stream(Tile<kDim>& tile, const CacheRows& cache, int kv_head)
         : tile(tile),
-          head(cache.head(seq, 0, kv_head, kDim)),
+          offset(cache.head(0, kv_head, kDim)),
           row_bytes(int(cache.row_bytes)),
           is_q8(cache.is_q8) {}
 
-    __device__ void prefetch(int first_key) const {
-        const char* row = head + int64_t(first_key + lane_index() / 2) * row_bytes;
+    __device__ const char* find(const char* page, unsigned key) const {
+        return page + offset + key % kPageTokens * row_bytes;
+    }
+
+    __device__ void prefetch(const char* page, int first_key) const {
+        const char* row = find(page, first_key + lane_index() / 2);
         const int bytes = is_q8 ? kDim / 32 * sizeof(Q8Block) : 2 * kDim;
         for (int i = lane_index() % 2 * 64; i < bytes; i += 128) prefetch_l2(row + i);
     }
 
     // Each fetch commits one group of copies, which is empty unless `wanted`.
-    __device__ void fetch(int first_key, bool wanted, int skipped_row = kTileKeys) const {
-        if (wanted && is_q8) copy<kDim / 16, 17>(first_key, skipped_row);
-        if (wanted && !is_q8) copy<16, kDim / 8>(first_key, skipped_row);
+    __device__ void fetch(const char* page, int first_key, bool wanted,
+                          int skipped_row = kTileKeys) const {
+        if (wanted && is_q8) copy<kDim / 16, 17>(find(page, first_key), skipped_row);
+        if (wanted && !is_q8) copy<16, kDim / 8>(find(page, first_key), skipped_row);
         cp_async_commit();
     }
 
     // F16 only.
-    __device__ void fetch_row(int first_key, int row) const {
-        const char* const from = head + int64_t(first_key + row) * row_bytes;
+    __device__ void fetch_row(const char* page, int first_key, int row) const {
+        const char* const from = find(page, first_key + row);
         if (8 * lane_index() < kDim)
             cp_async(&tile.rows[row][8 * lane_index()], from + 16 * lane_index());
         cp_async_commit();
@@ -73,8 +78,7 @@ struct Stream {
 
 private:
     template <int kBytes, int kPerRow>
-    __device__ void copy(int first_key, unsigned skipped_row) const {
-        const char* const first = head + int64_t(first_key) * row_bytes;
+    __device__ void copy(const char* first, unsigned skipped_row) const {
 #pragma unroll
         for (int done = 0; done < kTileKeys * kPerRow; done += kWarp) {
             const unsigned i = done + lane_index(), row = i / kPerRow, byte = i % kPerRow * kBytes;
@@ -192,17 +196,19 @@ __global__ void __launch_bounds__(kThreads) decode(const AttentionArgs args, con
 
     const int length = args.positions[seq] + 1, key_step = splits.count * kDecodeKeys;
     int key = split * kDecodeKeys + warp_index() * kTileKeys;
-    const Stream<kDim> keys(shared.warps[warp_index()].tiles[0], args.keys, seq, kv_head);
-    const Stream<kDim> values(shared.warps[warp_index()].tiles[1], args.values, seq, kv_head);
+    const Stream<kDim> keys(shared.warps[warp_index()].tiles[0], args.keys, kv_head);
+    const Stream<kDim> values(shared.warps[warp_index()].tiles[1], args.values, kv_head);
+    const char* page = args.keys.page(seq, key);
 
-    // Earlier steps wrote all rows but the last, so they need not wait. Narrower copies than F16's
-    // go through L1, where a neighbour's could leave part of the last row stale.
+    // Rows that earlier steps wrote need not wait, and a lone fresh row can follow on its own.
+    // Narrower copies than F16's go through L1, where a neighbour's could leave part of it stale.
     const int last_row = length - 1 - key;
-    const bool is_early = last_row >= (keys.is_q8 || values.is_q8 ? kTileKeys : 0);
-    if (is_early) keys.fetch(key, true, last_row), values.fetch(key, true, last_row);
+    const bool skips_fresh_row = args.n_fresh == 1 && !keys.is_q8 && !values.is_q8;
+    const bool is_early = last_row >= (skips_fresh_row ? 0 : kTileKeys - 1 + args.n_fresh);
+    if (is_early) keys.fetch(page, key, true, last_row), values.fetch(page, key, true, last_row);
     if (splits.count == 1) {
-        for (int ahead = key + key_step; ahead < min(length, kKvBucket); ahead += key_step) {
-            keys.prefetch(ahead), values.prefetch(ahead);
+        for (int ahead = key + key_step; ahead < min(length, kPageTokens); ahead += key_step) {
+            keys.prefetch(page, ahead), values.prefetch(page, ahead);
         }
     }
     wait_for_inputs();
@@ -213,9 +219,9 @@ __global__ void __launch_bounds__(kThreads) decode(const AttentionArgs args, con
         if (splits.count == 1) gate[i] = at<float4>(args.gate(seq, head) + column + i * kRunStride);
     }
     if (!is_early) {
-        keys.fetch(key, key < length), values.fetch(key, key < length);
+        keys.fetch(page, key, key < length), values.fetch(page, key, key < length);
     } else if (last_row < kTileKeys) {
-        keys.fetch_row(key, last_row), values.fetch_row(key, last_row);
+        keys.fetch_row(page, key, last_row), values.fetch_row(page, key, last_row);
     }
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
@@ -230,14 +236,15 @@ __global__ void __launch_bounds__(kThreads) decode(const AttentionArgs args, con
     Accumulator<kDim> accumulator;
     for (; key < length; key += key_step) {
         const int next = key + key_step;
+        page = args.keys.page(seq, min(next, length - 1));
         keys.receive();
         accumulator.score(keys.tile, q, length - key);
         __syncwarp();
-        keys.fetch(next, next < length);
+        keys.fetch(page, next, next < length);
         values.receive();
         accumulator.add(values.tile);
         __syncwarp();
-        values.fetch(next, next < length);
+        values.fetch(page, next, next < length);
     }
     accumulator.publish(shared);
     __syncthreads();

@@ -19,14 +19,22 @@ inline constexpr int kPrefillRows = 128;
 
 void attend_decode(const AttentionArgs& args, const Splits& splits, void* stream);
 
-// These two read F16 caches only. The second is for compute capability 9.0 alone.
-void attend_prefill(const AttentionArgs& args, const Splits& splits, void* stream);
+// F16 rows [n_kv][dim heads] of keys and of values, or null for rows that are read from their
+// pages.
+struct GatheredRows {
+    const char *keys, *values;
+};
+
+// These two read F16 rows only. The second needs wgmma, and gathered rows for its tensor maps.
+void attend_prefill(const AttentionArgs& args, GatheredRows rows, const Splits& splits,
+                    void* stream);
 using HopperWidths = HeadWidths<128, 256>;
-void attend_prefill_hopper(const AttentionArgs& args, const Splits& splits, void* stream);
+void attend_prefill_hopper(const AttentionArgs& args, GatheredRows rows, const Splits& splits,
+                           void* stream);
 
 void merge_splits(const AttentionArgs& args, const Splits& splits, void* stream);
 
-// Copies the Q8_0 rows that a prefill reads into dense F16 rows.
-void expand_cache(const AttentionArgs& args, const CacheRows& from, char* to, void* stream);
+// Copies the rows that a prefill reads into dense F16 rows.
+void gather_cache(const AttentionArgs& args, const CacheRows& from, char* to, void* stream);
 
 }  // namespace qn::cuda

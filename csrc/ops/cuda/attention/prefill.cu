@@ -12,27 +12,56 @@ struct Stage {
     HalfTile<kKeys, kDim> keys, values;
 };
 
+static_assert(kPageTokens % kKeys == 0);
+
+// One KV head's keys or values. A page's address is loaded a tile before it is needed.
 template <int kDim>
-__device__ __forceinline__ void fetch(HalfTile<kKeys, kDim>& tile, const CacheRows& cache,
-                                      int first_key, int kv_head) {
-    constexpr int kPerRow = kDim / 8;
-    const int row = threadIdx.x / kPerRow, column = threadIdx.x % kPerRow * 8;
-    const char* from =
-        cache.data + (first_key + row) * cache.row_bytes + 2 * (kv_head * kDim + column);
+class Source {
+public:
+    __device__ Source(const AttentionArgs& args, const CacheRows& cache, const char* gathered,
+                      const PrefillBlock<kKeys>& block)
+        : cache_(cache),
+          gathered_(gathered),
+          row_bytes_(2 * kDim * args.heads.n_kv),
+          last_key_(args.n_kv - 1),
+          kv_head_(block.kv_head) {
+        aim(block.first_key);
+    }
+
+    __device__ void fetch(HalfTile<kKeys, kDim>& tile, int first_key) {
+        constexpr int kPerRow = kDim / 8;
+        const int row = threadIdx.x / kPerRow, column = threadIdx.x % kPerRow * 8;
+        const int64_t offset = gathered_ ? int64_t(first_key) * row_bytes_ + 2 * kv_head_ * kDim
+                                         : cache_.head(first_key, kv_head_, kDim);
+        const char* from = base_ + offset + (row * row_bytes_ + 2 * column);
 #pragma unroll
-    for (int i = 0; i < kKeys; i += kThreads / kPerRow)
-        cp_async(&tile.rows[row + i][column], from + i * cache.row_bytes);
-}
+        for (int i = 0; i < kKeys; i += kThreads / kPerRow)
+            cp_async(&tile.rows[row + i][column], from + i * row_bytes_);
+        aim(first_key + kKeys);
+    }
+
+private:
+    __device__ void aim(int key) {
+        base_ = gathered_ ? gathered_ : cache_.page(0, min(key, last_key_));
+    }
+
+    const CacheRows& cache_;
+    const char *const gathered_, *base_;
+    const int row_bytes_, last_key_, kv_head_;
+};
 
 template <int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
-    prefill(const AttentionArgs args, const Splits splits) {
+    prefill(const __grid_constant__ AttentionArgs args, const GatheredRows gathered,
+            const Splits splits) {
     auto* const stages = dynamic_shared<Stage<kDim>>();
     const PrefillBlock<kKeys> block(args, splits);
+    Source<kDim> keys(args, args.keys, gathered.keys, block),
+        values(args, args.values, gathered.values, block);
     const auto fetch_tile = [&](int tile) {
         if (tile >= block.n_tiles) return;
-        fetch(stages[tile % 2].keys, args.keys, block.first_key + tile * kKeys, block.kv_head);
-        fetch(stages[tile % 2].values, args.values, block.first_key + tile * kKeys, block.kv_head);
+        keys.fetch(stages[tile % 2].keys, block.first_key + tile * kKeys);
+        values.fetch(stages[tile % 2].values, block.first_key + tile * kKeys);
         cp_async_commit();
     };
     wait_for_inputs();
@@ -85,10 +114,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void attend_prefill(const AttentionArgs& args, const Splits& splits, void* stream) {
+void attend_prefill(const AttentionArgs& args, GatheredRows rows, const Splits& splits,
+                    void* stream) {
     AttentionWidths::dispatch(args.heads.dim, [&](auto dim) {
         launch(prefill<dim()>, {prefill_blocks(args, splits), kThreads, 2 * sizeof(Stage<dim()>)},
-               stream, args, splits);
+               stream, args, rows, splits);
     });
 }
 

@@ -125,14 +125,15 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void attend_prefill_hopper(const AttentionArgs& args, const Splits& splits, void* stream) {
-    const auto map = [&](const CacheRows& cache) {
-        return map_tiles(cache.data, args.n_kv, cache.row_bytes, kKeys);
+void attend_prefill_hopper(const AttentionArgs& args, GatheredRows rows, const Splits& splits,
+                           void* stream) {
+    const auto map = [&](const char* data) {
+        return map_tiles(data, args.n_kv, 2 * args.heads.n_kv * args.heads.dim, kKeys);
     };
     HopperWidths::dispatch(args.heads.dim, [&](auto dim) {
         launch(prefill_hopper<dim()>,
                {prefill_blocks(args, splits), kThreads, sizeof(Shared<dim()>)}, stream, args,
-               splits, map(args.keys), map(args.values));
+               splits, map(rows.keys), map(rows.values));
     });
 }
 

@@ -5,6 +5,7 @@
 #include "ops/cuda/attention/attention.h"
 #include "ops/cuda/attention/q8.cuh"
 #include "ops/cuda/launch.h"
+#include "ops/rope_angles.h"
 
 namespace qn::cuda {
 namespace {
@@ -15,10 +16,11 @@ constexpr int kWarps = 4;
 // whole turns are removed in float64, with the few multiplications that consumer cards can afford.
 struct Frequencies {
     static constexpr int kBits = 7;
+    RopeStretch stretch;
     double powers[kBits];  // ratio^(2^bit)
 
     __device__ float half_turns(int position, int pair) const {
-        double turns = position * 0.15915494309189533577;  // 1 / (2 pi)
+        double turns = position * 0.15915494309189533577 * stretch(pair);  // 1 / (2 pi)
 #pragma unroll
         for (int bit = 0; bit < kBits; ++bit) {
             if (pair >> bit & 1) turns *= powers[bit];
@@ -65,6 +67,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
         weight[i] = (is_query ? args.q_norm : args.k_norm)[kWarp * i + lane];
+    const CacheRows cache = is_value ? args.values : args.keys;
+    char* const page = cache.page(args.n_tokens == 1 ? token : 0, position);
     float sine, cosine;
     sincospif(frequencies.half_turns(position, lane), &sine, &cosine);
 
@@ -82,7 +86,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
         __syncwarp();
         for (int pair = lane; pair < half; pair += kWarp) {
             if (pair != lane) sincospif(frequencies.half_turns(position, pair), &sine, &cosine);
-            const float a = row[pair], b = row[pair + half];
+            const float magnitude = frequencies.stretch.magnitude;
+            const float a = row[pair] * magnitude, b = row[pair + half] * magnitude;
             row[pair] = a * cosine - b * sine;
             row[pair + half] = a * sine + b * cosine;
         }
@@ -97,9 +102,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 #pragma unroll
         for (int i = 0; i < kCount; ++i) y[kWarp * i] = x[i];
     } else {
-        const CacheRows cache = is_value ? args.values : args.keys;
-        store_in_cache(cache.head(args.n_tokens == 1 ? token : 0, position, kv_head, kDim),
-                       cache.is_q8, x);
+        store_in_cache(page + cache.head(position, kv_head, kDim), cache.is_q8, x);
     }
 }
 
@@ -107,7 +110,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
 void norm_rope_store(const RopeArgs& args, void* stream) {
     const AttentionHeads& heads = args.heads;
-    Frequencies frequencies;
+    Frequencies frequencies{RopeStretch(heads), {}};
     for (int bit = 0; bit < Frequencies::kBits; ++bit) {
         frequencies.powers[bit] =
             std::pow(double(heads.rope_base), -2.0 * (1 << bit) / heads.rope_dim);

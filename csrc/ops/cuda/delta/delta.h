@@ -6,6 +6,7 @@
 #include "model/weights.h"
 #include "ops/cuda/head_width.h"
 #include "ops/cuda/rows.h"
+#include "state/layer_state.h"
 
 namespace qn::cuda {
 
@@ -32,13 +33,39 @@ struct DeltaArgs {
     float *state, *y;
     bool is_net;
     DeltaNetArgs net;  // all zeros for the rule alone
+
+    // The states of the sequences lie one after the other, unless the net has this table in device
+    // memory. Its layer's arrays then start so many floats into each span's.
+    const DeltaSpan* spans = nullptr;
+    int conv_at = 0, recurrent_at = 0;
+
+    // With both states of one sequence at index 0. It reads the table.
+    constexpr DeltaArgs of_sequence(int seq) const {
+        DeltaArgs one = *this;
+        if (spans) {
+            one.state = spans[seq].states + recurrent_at;
+            one.net.conv_state = spans[seq].states + conv_at;
+        } else {
+            one.state += int64_t(seq) * heads.value_width() * heads.key_dim;
+            one.net.conv_state += is_net ? int64_t(seq) * (net.n_taps - 1) * heads.channels() : 0;
+        }
+        return one;
+    }
 };
 
 // One token of each sequence, in float32. `counters` holds a zero for each key head of each
 // sequence, and does so again afterwards.
 void delta_step(const DeltaArgs& args, unsigned* counters, void* stream);
 
-// Any number of tokens, with half-precision operands on the tensor cores.
+// The net on the table's spans, of up to kShortSpan tokens each. `counters` is as above.
+void delta_short_spans(const DeltaArgs& args, const DeltaState& layer, unsigned* counters,
+                       void* stream);
+
+// As ops/commit.h has it.
+void delta_commit(const DeltaLayout& layout, int n_layers, const DeltaSpan* spans, int n_spans,
+                  void* stream);
+
+// Any number of tokens and no table, with half-precision operands on the tensor cores.
 size_t delta_chunks_workspace(const DeltaArgs& args);
 void delta_chunks(const DeltaArgs& args, void* workspace, void* stream);
 

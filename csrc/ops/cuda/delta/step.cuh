@@ -21,15 +21,16 @@ struct StepShared {
 
 template <int kDim, class Team>
 __global__ void __launch_bounds__(2 * kDim, 2)
-    step(const DeltaArgs args, unsigned* counters, unsigned n_other_readers) {
+    step(const DeltaArgs all, unsigned* counters, unsigned n_other_readers) {
     auto& shared = *dynamic_shared<StepShared<kDim, Team>>();
     start_next_grid();
-    const DeltaHeads& heads = args.heads;
     const int rank = blockIdx.x % Team::kSize, head = blockIdx.x / Team::kSize, seq = blockIdx.y;
+    const DeltaArgs args = all.of_sequence(seq);
+    const DeltaHeads& heads = args.heads;
     const int key_head = heads.key_head(head);
     const int64_t head_offset = (int64_t(seq) * heads.n_value + head) * kDim;
     const int first_row = rank * (kDim / Team::kSize);
-    StateRows<kDim, 4 / Team::kSize> state(args.state + (head_offset + first_row) * kDim,
+    StateRows<kDim, 4 / Team::kSize> state(args.state + (head * kDim + first_row) * kDim,
                                            int(threadIdx.x));
 
     // The block's first half fetches an element of q and of v, and its second half of k and of z.
@@ -40,7 +41,7 @@ __global__ void __launch_bounds__(2 * kDim, 2)
     const int qk_channel = half * heads.key_width() + key_offset,
               v_channel = 2 * heads.key_width() + value_offset;
     const Gating gating(args, head);
-    ConvChannel qk_conv{{args, seq, qk_channel}}, vz_conv{{args, seq, v_channel}};
+    ConvChannel qk_conv{{args, 0, qk_channel}}, vz_conv{{args, 0, v_channel}};
     float gain = 1;
     if (args.is_net) {
         if (half) gain = args.net.norm[element];

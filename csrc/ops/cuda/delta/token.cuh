@@ -22,6 +22,11 @@ struct ConvChannel {
 
     __device__ float activate(float x) const { return silu(old_terms() + x * taps[3]); }
 
+    // In registers only.
+    __device__ void shift(float x) {
+        history[0] = history[1], history[1] = history[2], history[2] = x;
+    }
+
     __device__ void push(float x) const {
         state.write(0, history[1]), state.write(1, history[2]), state.write(2, x);
     }
@@ -72,16 +77,22 @@ public:
         }
     }
 
-    // The rows as update() leaves them.
-    __device__ void store() const {
+    // Moves the rows in registers on by the last update().
+    __device__ void advance() {
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) {
-#pragma unroll
-            for (int i = 0; i < kVectors; ++i)
-                at<float4>(memory_ + r * kDim + 32 * i) =
-                    rows_[r][i] * decay_ + k_[i] * changes_[r];
+        for (int i = 0; i < kRows * kVectors; ++i) {
+            float4& x = rows_[i / kVectors][i % kVectors];
+            x = x * decay_ + k_[i % kVectors] * changes_[i / kVectors];
         }
     }
+
+    __device__ void write() const {
+#pragma unroll
+        for (int i = 0; i < kRows * kVectors; ++i)
+            at<float4>(memory_ + 32 * i) = rows_[i / kVectors][i % kVectors];
+    }
+
+    __device__ void store() { advance(), write(); }
 
 private:
     static constexpr int kLanes = 8, kVectors = kDim / (4 * kLanes);

@@ -1,4 +1,4 @@
-#include "runtime/scheduler.h"
+#include "runtime/ggml_plan.h"
 
 #include <algorithm>
 #include <utility>
@@ -10,34 +10,32 @@
 namespace qn {
 namespace {
 
-size_t staged_size(const Builder::Input& input) {
-    constexpr size_t kCacheLine = 64;
-    return input.device->is_cpu() ? 0 : round_up(ggml_nbytes(input.tensor), kCacheLine);
-}
+// A scheduler counts leaves too, of which the smallest graphs have more than they have nodes.
+constexpr int kFewestNodes = 256;
 
 // Vulkan runs neighbouring nodes together, and fuses them, only if their memory is apart, and
-// ggml's allocator hands a result the memory that its neighbour has just read. A lone token's time
-// goes to those waits, and its results are small.
+// ggml's allocator hands a result the memory that its neighbour has just read. A few tokens' time
+// goes to those waits, and their results are small.
 bool wants_own_memory(const Builder& builder, const Device& device, Tensor result) {
     constexpr size_t kSmall = 128 << 10;
-    return lowering_kind(device) == DeviceKind::vulkan && builder.batch().size() == 1 &&
+    return lowering_kind(device) == DeviceKind::vulkan && builder.step().n_rows <= kShortSpan &&
            !result->view_src && ggml_nbytes(result) <= kSmall;
 }
 
 }  // namespace
 
-Scheduler::~Scheduler() {
+GgmlPlan::~GgmlPlan() {
     reallocate([&] { scheduler_.reset(); });
 }
 
-bool Scheduler::has_servers() const {
+bool GgmlPlan::has_servers() const {
     return std::any_of(backends_.begin(), backends_.end(), [](const Backend& backend) {
         return backend.device->kind == DeviceKind::rpc;
     });
 }
 
 // ggml frees a buffer to get a larger one, or when its scheduler is replaced.
-void Scheduler::reallocate(const std::function<void()>& change) {
+void GgmlPlan::reallocate(const std::function<void()>& change) {
     if (!has_servers()) return change();
     const auto sizes = [&] {
         std::vector<size_t> result{size_t(capacity_)};
@@ -51,13 +49,14 @@ void Scheduler::reallocate(const std::function<void()>& change) {
     });
 }
 
-void Scheduler::plan(Builder& twin) {
+void GgmlPlan::plan(Builder& twin) {
     builder_ = nullptr;
     reallocate([&] { reserve(twin); });
 }
 
-void Scheduler::reserve(Builder& twin) {
-    if (const int size = ggml_graph_size(twin.graph()); size > capacity_) {
+void GgmlPlan::reserve(Builder& twin) {
+    if (const int size = ggml_graph_n_nodes(twin.graph()) * 3 / 2 + kFewestNodes;
+        size > capacity_) {
         std::vector<ggml_backend_t> handles;
         for (const Backend& backend : backends_) handles.push_back(backend.handle.get());
         scheduler_.reset();
@@ -74,11 +73,11 @@ void Scheduler::reserve(Builder& twin) {
     if (!ggml_backend_sched_reserve(scheduler_.get(), twin.graph())) {
         scheduler_.reset();
         capacity_ = 0;
-        throw step_too_large(twin.batch());
+        throw step_too_large(twin.step());
     }
 }
 
-void Scheduler::assign(const Builder& builder) {
+void GgmlPlan::assign(const Builder& builder) {
     ggml_backend_sched_reset(scheduler_.get());
     std::map<const Device*, std::vector<Tensor>> apart;
     for (const Builder::Node& node : builder.nodes()) {
@@ -103,24 +102,20 @@ void Scheduler::assign(const Builder& builder) {
     for (const auto& [device, results] : apart) place_apart(*device, results);
 }
 
-void Scheduler::place_apart(const Device& device, const std::vector<Tensor>& results) {
+void GgmlPlan::place_apart(const Device& device, const std::vector<Tensor>& results) {
     const size_t bytes = Buffer::size_for(device.buffer_type(), results);
     Buffer& buffer = apart_[&device];
     buffer.reserve(device, device.buffer_type(), bytes, "a token's results");
     buffer.place(results);
 }
 
-void Scheduler::load(Builder& builder, bool profile) {
+void GgmlPlan::load(Builder& builder, bool profile) {
     assign(builder);
     reallocate([&] {
         if (!ggml_backend_sched_alloc_graph(scheduler_.get(), builder.graph())) {
-            throw step_too_large(builder.batch());
+            throw step_too_large(builder.step());
         }
     });
-    size_t staged_bytes = 0;
-    for (const Builder::Input& input : builder.inputs()) staged_bytes += staged_size(input);
-    staging_.reserve(cpu_device(), staging_type(*backends_.front().device), staged_bytes,
-                     "a step's inputs");
     builder_ = &builder;
     has_run_ = false;
     measured_.assign(builder.phases().size(), {});
@@ -141,8 +136,8 @@ void Scheduler::load(Builder& builder, bool profile) {
 }
 
 // The scheduler asks where to pause, and calls again when the device has got there.
-bool Scheduler::on_node(Tensor node, bool ask, void* user) {
-    auto& self = *static_cast<Scheduler*>(user);
+bool GgmlPlan::on_node(Tensor node, bool ask, void* user) {
+    auto& self = *static_cast<GgmlPlan*>(user);
     const auto end = self.phase_ends_.find(node);
     if (ask) return end != self.phase_ends_.end();
     const auto now = std::chrono::steady_clock::now();
@@ -151,39 +146,16 @@ bool Scheduler::on_node(Tensor node, bool ask, void* user) {
     return true;
 }
 
-void Scheduler::write_inputs(const int32_t* positions) {
-    std::vector<Tensor> waiting;
-    std::vector<size_t> sizes, places;
-    size_t offset = 0;
-    for (const Builder::Input& input : builder_->inputs()) {
-        if (input.is_constant && has_run_) continue;
-        if (input.device->is_cpu()) {
-            input.fill(positions, input.tensor->data);
-            continue;
-        }
-        char* staged = staging_.base() + offset;
-        offset += staged_size(input);
-        input.fill(positions, staged);
-        const size_t size = ggml_nbytes(input.tensor);
-        // Only CUDA's stream is sure to order a queued copy before the graph.
-        if (is_cuda_or_hip(input.device->kind)) {
-            const Backend& backend = backends_[index_of(backends_, *input.device)];
-            ggml_backend_tensor_set_async(backend.handle.get(), input.tensor, staged, 0, size);
-        } else {
-            waiting.push_back(input.tensor);
-            sizes.push_back(size);
-            places.push_back(staged - staging_.base());
-        }
-    }
-    if (waiting.empty()) return;
-    // Where the host cannot write a device's memory, each call waits for a transfer of its own.
-    const std::vector<size_t> starts(waiting.size(), 0);
-    ggml_backend_tensor_set_n(waiting.data(), staging_.base(), starts.data(), sizes.data(),
-                              places.data(), waiting.size());
-}
-
-void Scheduler::run(const int32_t* positions) {
-    write_inputs(positions);
+void GgmlPlan::run() {
+    memory_.write_inputs(
+        *builder_, [&](const Device& device, const DeviceBytes& target, const char* image) {
+            ggml_tensor inputs = as_tensor(target);
+            // Only CUDA's stream is sure to order a queued copy before the graph.
+            if (!is_cuda_or_hip(device.kind))
+                return ggml_backend_tensor_set(&inputs, image, 0, target.size);
+            const Backend& backend = backends_[index_of(backends_, device)];
+            ggml_backend_tensor_set_async(backend.handle.get(), &inputs, image, 0, target.size);
+        });
     const auto compute = [&](uint64_t n_frees) {
         if (!has_run_) n_frees_when_sent_ = n_frees;
         has_run_ = true;
@@ -197,11 +169,17 @@ void Scheduler::run(const int32_t* positions) {
     has_servers() ? use_remote_memory(compute) : compute(0);
 }
 
-size_t Scheduler::bytes_on(const Device& device) const {
+size_t GgmlPlan::bytes_on(const Device& device) const {
     const ggml_backend_t backend = backends_[index_of(backends_, device)].handle.get();
     const auto apart = apart_.find(&device);
     return (scheduler_ ? ggml_backend_sched_get_buffer_size(scheduler_.get(), backend) : 0) +
            (apart == apart_.end() ? 0 : apart->second.size());
+}
+
+size_t GgmlPlan::own_bytes() const {
+    size_t bytes = 0;
+    for (const Backend& backend : backends_) bytes += bytes_on(*backend.device);
+    return bytes;
 }
 
 }  // namespace qn

@@ -1,4 +1,4 @@
-// Allocates a graph's results and runs it. It holds one graph at a time, and keeps its buffers.
+// A graph that has its memory and is ready to run.
 #pragma once
 
 #include <ggml-cpp.h>
@@ -24,8 +24,8 @@ inline size_t index_of(const Backends& backends, const Device& device) {
     return index;
 }
 
-inline Error step_too_large(const Batch& batch) {
-    return Error(QN_DEVICE_ERROR, "There is too little memory for a micro-batch of ", batch.size(),
+inline Error step_too_large(const Step& step) {
+    return Error(QN_OUT_OF_MEMORY, "There is too little memory for a micro-batch of ", step.n_rows,
                  " tokens (", take_library_errors(),
                  "). Use a smaller n_ubatch, or on a GPU a larger n_cpu_moe.");
 }
@@ -41,17 +41,16 @@ struct Measured {
     double seconds = 0;  // only when profiling
 };
 
-class Executor {
+class Plan {
 public:
-    virtual ~Executor() = default;
-
-    // `builder` must last until the next load, with its leaves allocated.
-    virtual void load(Builder& builder, bool profile) = 0;
+    virtual ~Plan() = default;
 
     // Fills the inputs, runs the graph and waits for it.
-    virtual void run(const int32_t* positions) = 0;
+    virtual void run() = 0;
 
-    virtual size_t bytes_on(const Device& device) const = 0;
+    // What it shares with no other plan, on one device and on all.
+    virtual size_t bytes_on(const Device&) const { return 0; }
+    virtual size_t own_bytes() const { return 0; }
 
     const std::vector<Measured>& measured() const { return measured_; }
 

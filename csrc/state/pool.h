@@ -1,0 +1,46 @@
+// Memory for states and pages, which come and go in a few sizes.
+#pragma once
+
+#include <list>
+#include <memory>
+
+#include "base/device_bytes.h"
+
+namespace qn {
+
+// It returns to its pool, which must outlive it.
+using Allocation = std::shared_ptr<const DeviceBytes>;
+
+class Pool {
+public:
+    explicit Pool(uint64_t limit = UINT64_MAX) : limit_(limit) {}
+    Pool(const Pool&) = delete;
+
+    // Uninitialised. `n_together` of this size are taken from the device at a time, if they fit.
+    Allocation take(const Device& device, size_t bytes, int n_together = 1);
+
+    // Returns whether it had anything unused to give back.
+    bool trim() { return trim_to(0); }
+
+    uint64_t used_bytes() const { return used_bytes_; }
+    size_t bytes_on(const Device& device) const;
+
+private:
+    struct Slab {
+        const Device* device;
+        Buffer buffer;
+        size_t bytes, count;  // of each allocation, and their number
+        std::vector<char*> unused;
+
+        bool is_empty() const { return unused.size() == count; }
+    };
+
+    Slab& add_slab(const Device& device, size_t bytes, size_t count);
+    Slab& slab_with_room(const Device& device, size_t bytes, size_t count);
+    bool trim_to(size_t spare_bytes);
+
+    uint64_t limit_, used_bytes_ = 0;
+    std::list<Slab> slabs_;
+};
+
+}  // namespace qn

@@ -1,0 +1,199 @@
+"""Which requests run: those for which there is a place and memory, in the order of their coming."""
+
+import collections
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from .._native import Context, OutOfMemoryError
+from ..errors import Error
+from .branch import Branch, common_prefix
+from .cache import Match, PrefixCache
+from .checkpoints import thinned
+from .completion import Completion
+from .marks import WORTH_A_CHECKPOINT
+from .requests import Request
+
+_T = TypeVar("_T")
+
+
+class Admission:
+    """Any thread may append to `waiting`. All else belongs to the one whose turn it is."""
+
+    def __init__(self, context: Context, cache: PrefixCache, n_parallel: int) -> None:
+        self.waiting: collections.deque[Request] = collections.deque()
+        self.running: dict[Request, None] = {}  # the oldest first
+        self._context = context
+        self._cache = cache
+        self._n_parallel = n_parallel
+        self._full_at: int | None = None  # so many running left no memory for another
+
+    def busy(self) -> dict[Branch, None]:
+        """The branches of running requests, and of those that have been set aside."""
+        requests = [*self.running, *self.waiting.copy()]
+        return {request.branch: None for request in requests if request.start is not None}
+
+    def ready(self) -> list[Request]:
+        """The next step's. It waits for owners that are about to digest, or it would lose them."""
+        ready = []
+        for request in self.running:
+            if request.is_over or not request.caller.is_present:
+                continue
+            if request.is_held:
+                return []
+            if not request.has_report:
+                ready.append(request)
+        if len(ready) > 1:
+            # A step has one pair of KV types. The request that ran least recently chooses it.
+            types = min(ready, key=lambda request: request.last_step).limits.types
+            ready = [request for request in ready if request.limits.types == types]
+            del ready[max(request.width or self._n_parallel for request in ready) :]
+        return ready
+
+    def admit(self) -> bool:
+        """Returns whether anything changed."""
+        active = [request for request in self.running if request.caller.is_present]
+        deferred: list[Request] = []
+        has_changed = False
+        if self._full_at is not None and len(active) < self._full_at:
+            self._full_at = None
+        for request in self.waiting.copy():
+            if request.is_over or request in self.running:
+                self._drop(request)
+            elif request.caller.is_present:
+                width = request.width or self._n_parallel
+                if self._full_at is not None or len(active) + len(deferred) >= width:
+                    break
+                if self._try_to_start(request, active, deferred):
+                    has_changed = True
+        return has_changed
+
+    def retire(self) -> bool:
+        over = [request for request in self.running if request.is_over]
+        if not over:
+            return False
+        for request in over:
+            self._release(request)
+            del self.running[request]
+        if any(not request.pinned for request in over):
+            self._cache.trim(self.busy())
+        return True
+
+    def fail(self, request: Request, error: Exception) -> None:
+        request.cancel(error)
+        request.caller.news.append(request)
+
+    def relieve(self, members: list[Request], error: OutOfMemoryError) -> None:
+        """After a step of these found too little memory. Only one that is alone can fail."""
+        if self._cache.make_room(self.busy(), [request.branch for request in members]):
+            return
+        if len(members) == 1:
+            self.fail(members[0], error)
+            return
+        youngest = next(request for request in reversed(self.running) if request in members)
+        self._set_aside(youngest)
+        self.waiting.appendleft(youngest)
+        del self.running[youngest]
+        self._full_at = len(members) - 1
+
+    def with_room(self, work: Callable[[], _T], needed: list[Branch] | None = None) -> _T:
+        while True:
+            try:
+                return work()
+            except OutOfMemoryError:
+                if not self._cache.make_room(self.busy(), needed or []):
+                    raise
+
+    def _try_to_start(
+        self, request: Request, active: list[Request], deferred: list[Request]
+    ) -> bool:
+        began = time.perf_counter()
+        try:
+            if request.start is None and not self._attach(request, [*active, *deferred]):
+                deferred.append(request)
+                return False
+            branch = request.branch
+            if (n_tokens := request.end - len(branch.tokens)) > 1 or not request.pinned:
+                needed = [branch, *(other.branch for other in active)]
+                self.with_room(lambda: self._context.reserve(branch.sequence, n_tokens), needed)
+        except (Error, ValueError) as error:
+            if isinstance(error, OutOfMemoryError) and active:
+                if request.start is not None:
+                    self._set_aside(request)
+                self._full_at = len(active)
+                return False
+            self.fail(request, error)
+            self._drop(request)
+            return True
+        request.seconds += time.perf_counter() - began
+        request.caller.news.append(request)
+        self.running[request] = None
+        self.waiting.remove(request)
+        active.append(request)
+        return True
+
+    def _attach(self, request: Request, others: list[Request]) -> bool:
+        """Gives it a branch, unless another request is about to evaluate more of its prompt."""
+        if not isinstance(request, Completion):
+            assert request.pinned
+            start = len(request.pinned.tokens)
+            request.branch, request.position, request.start = request.pinned, start, start
+            return True
+        prompt, landmarks, fork = request.tokens, request.generation.landmarks, 0
+        if branch := request.pinned:
+            common = min(common_prefix(branch.tokens, prompt), len(prompt) - 1)
+            self.with_room(lambda: branch.resume(branch, common))
+        else:
+            match = self._cache.find(prompt, landmarks, self.busy())
+            if any(_will_serve(other, request, match) for other in others):
+                return False
+            branch = self.with_room(lambda: self._cache.check_out(match, request.limits))
+            if not match.continues and match.common - match.position > WORTH_A_CHECKPOINT:
+                fork = match.common
+        forks = [checkpoint.position for checkpoint in branch.checkpoints if checkpoint.is_fork]
+        start, fork = len(branch.tokens), fork or max(forks, default=0)
+        request.forks = {*request.forks, fork}
+        request.marks = {*landmarks.marks(fork, start), *request.forks}
+        branch.checkpoints = thinned(
+            branch.checkpoints, request.marks, start, branch.limits.interval
+        )
+        branch.landmarks = landmarks
+        request.branch, request.position, request.start = branch, start, start
+        return True
+
+    def _set_aside(self, request: Request) -> None:
+        """Moves it to RAM. If that is full too, it will evaluate its tokens again."""
+        branch = request.branch
+        try:
+            self._context.park(branch.sequence)
+        except OutOfMemoryError:
+            if not request.pinned:
+                branch.resume(branch, 0)
+
+    def _drop(self, request: Request) -> None:
+        if request.start is not None and request not in self.running:
+            self._release(request)
+        self.waiting.remove(request)
+
+    def _release(self, request: Request) -> None:
+        if request.is_cut_short:
+            request.branch.sync()
+        if not request.pinned:
+            self._cache.touch(request.branch)
+
+
+def _will_serve(other: Request, request: Completion, match: Match) -> bool:
+    """Whether `other` will leave a better checkpoint for the request. It may be asked to."""
+    position = len(other.branch.tokens) if other.start is not None else 0
+    if not isinstance(other, Completion) or other.pinned or not other.limits.n_checkpoints:
+        return False
+    if position >= other.prompt_end:
+        return False
+    common = min(common_prefix(other.tokens, request.tokens), request.prompt_end - 1)
+    common = min(common, other.prompt_end - 1)
+    ahead = [mark for mark in {*other.marks, *other.forks} if position <= mark <= common]
+    best = max([match.position, *(mark for mark in ahead if mark > other.last_mark)])
+    if common - best > WORTH_A_CHECKPOINT and common > max(position, other.last_mark):
+        other.marks, other.forks = {*other.marks, common}, {*other.forks, common}
+        best = common
+    return best > match.position

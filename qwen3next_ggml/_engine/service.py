@@ -1,0 +1,61 @@
+"""Requests that advance whether or not anyone reads them, for a server's one worker thread."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .completion import Completion
+from .generation import Generation
+from .scheduler import Scheduler
+from .turns import Caller
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    cache_bytes: int
+
+
+class Service:
+    """One thread calls `step`. The other methods are quick, and any thread may call them."""
+
+    def __init__(
+        self, scheduler: Scheduler, completion: Callable[[Generation], Completion]
+    ) -> None:
+        self._scheduler = scheduler
+        self._completion = completion
+        self._caller = Caller()
+        self._requests: dict[Generation, Completion] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests and not self._caller.news
+
+    def submit(self, generation: Generation) -> None:
+        self._requests[generation] = request = self._completion(generation)
+        self._scheduler.submit(request, self._caller)
+
+    def cancel(self, generation: Generation) -> None:
+        if request := self._requests.pop(generation, None):
+            request.cancel()
+            self._caller.news.append(request)
+
+    def step(self) -> list[Generation]:
+        """Returns those that have events, a `finish_reason` or an `error`."""
+        changed = []
+        for request in self._scheduler.run(self._caller, lambda news: bool(news) or self.is_idle):
+            assert isinstance(request, Completion)
+            generation = request.generation
+            if request.is_done:
+                generation.error = request.error
+                if self._requests.pop(generation, None):
+                    changed.append(generation)
+            elif generation.events:
+                changed.append(generation)
+        if self.is_idle:
+            self._scheduler.settle()
+        return changed
+
+    def usage(self) -> Load:
+        requests = list(self._requests.values())
+        n_running = sum(request in self._scheduler.queue.running for request in requests)
+        return Load(n_running, len(requests) - n_running, self._scheduler.cache.held_bytes)

@@ -1,0 +1,151 @@
+"""What the prefix cache saves, and what it costs."""
+
+import random
+import string
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from qwen3next_ggml._engine.branch import common_prefix
+from qwen3next_ggml._engine.cache import MAX_BRANCHES
+
+from ..models import random_tokens
+from ..sessions import assistant, user
+
+# As Qwen3.5's does, it keeps the reasoning of the replies to the user's last message alone.
+TEMPLATE = """
+{%- set ns = namespace(last=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set ns.last = loop.index0 %}{% endif %}{% endfor %}
+{%- for m in messages %}
+{%- if m.role == 'tool' %}{{ '<|im_start|>user\n<tool_response>' + m.content }}
+{%- elif m.role == 'assistant' and loop.index0 > ns.last %}
+{{- '<|im_start|>assistant\n<think>' + m.reasoning_content + '</think>' + m.content }}
+{%- else %}{{ '<|im_start|>' + m.role + '\n' + m.content }}{% endif %}{{ '<|im_end|>\n' }}
+{%- endfor %}{{ '<|im_start|>assistant\n<think>' }}"""
+OPTIONS = {"chat_template": TEMPLATE, "max_tokens": 6, "seed": 0, "ignore_eos": True}
+
+
+def words(count, seed):
+    """A token for each letter."""
+    return "".join(random.Random(seed).choices(string.ascii_uppercase, k=count))
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def tokens_of(model, messages):
+    return model.tokenize(model.render_chat(messages, chat_template=TEMPLATE))
+
+
+def held_bytes(model):
+    scheduler = model._scheduler
+    return scheduler.alone(lambda: sum(scheduler.context.usage()))
+
+
+def n_states(model):
+    branches = model._scheduler.cache._branches
+    return len({sequence for branch in branches for sequence in branch.sequences()})
+
+
+def test_interleaved_conversations_evaluate_only_what_is_new(open_tiny):
+    model, earlier = open_tiny(), []
+    chats = [[system(words(300, 0))] for _ in range(8)]
+    for turn in range(4):
+        for index, chat in enumerate(chats):
+            chat.append(user(words(40, (turn, index).__repr__())))
+            prompt, reply = tokens_of(model, chat), model.chat(chat, **OPTIONS)
+            shared = max((common_prefix(prompt, other) for other in earlier), default=0)
+            assert reply.timings.evaluated_tokens <= len(prompt) - shared + 32
+            earlier.append(prompt)
+            chat.append(assistant(words(20, turn)))
+            model.chat([user(f"Give a title to {words(50, index)}")], **OPTIONS)
+
+
+def test_requests_at_once_read_their_system_prompt_once(open_tiny):
+    model = open_tiny(n_ubatch=64)
+    chats = [[system(words(2000, 0)), user(words(30, seed))] for seed in range(1, 9)]
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda chat: model.chat(chat, **OPTIONS), chats))
+    assert sum(reply.timings.evaluated_tokens > 100 for reply in replies) == 1
+
+
+def test_a_fork_inside_a_message_is_learnt_and_kept(open_tiny):
+    model, common = open_tiny(), words(400, 0)
+
+    def ask(date, *later):
+        return model.chat([system(common + date), user("hi"), *later], **OPTIONS).timings
+
+    assert [ask(date).evaluated_tokens < 40 for date in "123"] == [False, False, True]
+    for date in "123":
+        ask(date, assistant("ho"), user("more"))
+    assert ask("4").evaluated_tokens < 40
+
+
+@pytest.mark.parametrize("role", [user, system])
+def test_a_letter_added_to_a_long_message_costs_its_tail(open_tiny, role):
+    model, after = open_tiny(), [] if role is user else [user("hi")]
+    model.chat([role(words(1900, 0)), *after], **OPTIONS)
+    timings = model.chat([role(words(1900, 0) + "s"), *after], **OPTIONS).timings
+    assert timings.evaluated_tokens < 200
+
+
+def test_a_turn_after_tool_calls_costs_what_the_template_changed(open_tiny):
+    model, chat = open_tiny(), [system(words(100, 0)), user(words(200, 1))]
+    for call in range(14):
+        before = tokens_of(model, chat)
+        assert model.chat(chat, **OPTIONS).timings.evaluated_tokens <= (90 if call else 400)
+        chat += [assistant("call") | {"reasoning_content": "why"}]
+        chat += [{"role": "tool", "content": words(10, call)}]
+    chat += [assistant("done") | {"reasoning_content": ""}, user("thanks")]
+    cached = model.chat(chat, **OPTIONS).timings.cached_tokens
+    assert 0 <= common_prefix(tokens_of(model, chat), before) - cached <= len("<assistant\n")
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_short_chat_holds_six_states_at_most(open_tiny, pinned):
+    model, chat = open_tiny(), [system("Be brief.")]
+    source = model.session() if pinned else model
+    for turn in range(16):
+        chat.append(user(words(4, turn)) if turn % 3 == 0 else {"role": "tool", "content": "x"})
+        assert source.chat(chat, **OPTIONS).timings.prompt_tokens < 1000
+        assert (1 + len(source.checkpoints) if pinned else n_states(model)) <= 6
+        chat.append(assistant("ok") | {"reasoning_content": "r"})
+
+
+@pytest.mark.parametrize("budget", [0, 100_000, 1_000_000])
+def test_the_cache_stays_within_its_budget(open_tiny, budget):
+    model = open_tiny(cache_bytes=budget)
+    for seed in range(30):
+        model.chat([system("Be brief."), user(words(20 * seed, seed))], **OPTIONS)
+        assert held_bytes(model) <= budget
+    assert budget < 1_000_000 or held_bytes(model) > budget / 3
+
+
+def test_memory_is_flat_over_many_requests(open_tiny):
+    model = open_tiny()
+
+    def use(seeds):
+        for seed in seeds:
+            model.generate(random_tokens(5, seed), max_tokens=2, ignore_eos=True)
+        return held_bytes(model), tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        use(range(2 * MAX_BRANCHES))
+        early, late = use(range(1000, 1010)), use(range(2000, 2300))
+    finally:
+        tracemalloc.stop()
+    assert late[0] <= early[0]
+    assert late[1] - early[1] < 300 * 100  # less than any request's objects
+
+
+def test_a_batch_without_a_limit_takes_what_it_uses(open_tiny):
+    model = open_tiny(n_ctx=1 << 20, cache_bytes=1 << 30)
+    replies = model.generate_batch(
+        [[i] for i in range(16)], stop=list(string.ascii_letters), seed=0
+    )
+    assert max(len(reply.tokens) for reply in replies) < 250
+    each = 2 * model.info.state_bytes + 256 * model.info.kv_bytes_per_token
+    assert held_bytes(model) <= 16 * each

@@ -1,0 +1,143 @@
+"""Callers that share steps do each other no harm."""
+
+import multiprocessing
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import qwen3next_ggml as qn
+from qwen3next_ggml import _native
+
+from ..models import random_tokens
+from ..sessions import assert_holds, assert_replies_match, record_steps
+from ..state.test_sequence import ctrl_c_at_line
+
+SAMPLED = {"seed": 0, "ignore_eos": True}
+
+
+@pytest.fixture
+def slow_steps(monkeypatch):
+    """As long as a GPU's, so that other threads get their turn during each."""
+    evaluate = _native.Context.eval
+
+    def slow(*arguments):
+        time.sleep(0.001)
+        return evaluate(*arguments)
+
+    monkeypatch.setattr(_native.Context, "eval", slow)
+
+
+@pytest.mark.parametrize("options", [{}, {"stop": "never this", "logprobs": 2}], ids=str)
+def test_threads_share_steps(open_tiny, slow_steps, monkeypatch, options):
+    model, options = open_tiny(draft="none"), SAMPLED | options | {"max_tokens": 100}
+    alone = [model.session().generate([seed], **options).tokens for seed in range(6)]
+    steps, barrier = record_steps(monkeypatch), threading.Barrier(6)
+
+    def generate(seed):
+        barrier.wait()
+        return model.generate([seed], **options).tokens
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(generate, range(6))) == alone
+    assert len(steps) < 300
+
+
+def test_a_stream_that_nobody_reads_never_advances(open_tiny):
+    model = open_tiny(n_parallel=1, draft="none")
+    stream = model.stream([1], max_tokens=50, **SAMPLED)
+    next(stream)
+    count = len(stream.reply.tokens)
+    model.generate([2], max_tokens=20, **SAMPLED)
+    assert len(stream.reply.tokens) == count
+    list(stream)
+    assert stream.reply.tokens == model.session().generate([1], max_tokens=50, **SAMPLED).tokens
+
+
+def test_a_long_prompt_is_read_while_others_decode(open_tiny):
+    model = open_tiny(draft="none")
+    service, decoding = model.scheduler, model.prepare([1], max_tokens=500, **SAMPLED)
+    service.submit(decoding)
+    while not decoding.tokens:
+        service.step()
+    service.submit(reading := model.prepare(random_tokens(2000), max_tokens=1))
+    while not reading.finish_reason:
+        service.step()
+    assert len(decoding.tokens) >= 2000 // 128
+
+
+def test_requests_wait_or_are_set_aside_when_memory_is_short(open_tiny, device, kernels):
+    info = open_tiny().info
+    longest = info.state_bytes * 2 + (1024 if kernels == "auto" else 2048) * info.kv_bytes_per_token
+    model = open_tiny(device, pool_bytes=longest, kernels=kernels)
+    prompts = [random_tokens(n, seed=n) for n in (250, 245, 500, 20, 240, 252)]
+    session = model.session()
+    session.eval(held := random_tokens(300))
+    replies = model.generate_batch(prompts, max_tokens=30, logprobs=4, **SAMPLED)
+    assert [len(reply.tokens) for reply in replies] == [30] * 6
+    assert_replies_match(model, prompts, replies)
+    assert_holds(model, session, held)
+
+
+def test_a_request_that_can_never_fit_fails_alone(open_tiny):
+    info = open_tiny().info
+    model = open_tiny(pool_bytes=3 * info.state_bytes + 512 * info.kv_bytes_per_token)
+    results = dict(model.iter_batch([[1], random_tokens(900), [2]], max_tokens=5, **SAMPLED))
+    assert isinstance(results.pop(1), qn.DeviceError)
+    assert [len(reply.tokens) for reply in results.values()] == [5, 5]
+
+
+@pytest.mark.parametrize("options", [{}, {"logprobs": 1}], ids=str)
+def test_ctrl_c_in_a_shared_step_harms_no_other_caller(open_tiny, options):
+    model, rng = open_tiny(), random.Random(0)
+    options = SAMPLED | options | {"max_tokens": 40}
+    expected, done = model.session().generate([1, 2, 3], **options).tokens, threading.Event()
+
+    def bystander():
+        replies = []
+        while not done.is_set():
+            replies.append(model.generate([1, 2, 3], **options).tokens)
+        return replies
+
+    with ThreadPoolExecutor(2) as pool:
+        others = [pool.submit(bystander) for _ in range(2)]
+        try:
+            for seed in range(120):
+                with ctrl_c_at_line(rng.randrange(2500)):
+                    model.generate(random_tokens(12, seed), **options)
+        finally:
+            done.set()
+        replies = [reply for other in others for reply in other.result(timeout=60)]
+    assert replies and all(reply == expected for reply in replies)
+    model._scheduler.settle()
+    assert not model._scheduler.queue.running
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_a_fork_during_anothers_step_leaves_both_processes_working(open_tiny):
+    model = open_tiny(n_threads=2)
+    session, done, options = model.session(), threading.Event(), SAMPLED | {"max_tokens": 200}
+    expected = model.generate([1], **options).tokens
+
+    def check():
+        assert model.generate([1], **options).tokens == expected
+        assert_holds(model, session, session.tokens)
+
+    def keep_busy():
+        while not done.is_set():
+            assert session.generate([1], **options).tokens == expected
+
+    with ThreadPoolExecutor(1) as pool:
+        busy = pool.submit(keep_busy)
+        try:
+            for _ in range(3):
+                child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
+                child.start()
+                child.join(60)
+                assert child.exitcode == 0
+        finally:
+            done.set()
+        busy.result()

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
         TokenLogprobs,
         ToolCall,
     )
-    from ._engine.generation import Stream
     from ._engine.placement import devices
     from ._engine.reply import Reply, Timings
+    from ._engine.stream import Stream
     from ._native import Device, ModelInfo
     from ._text.replies import ParsedReply, parse_reply
     from .gguf.hub import download
@@ -63,7 +63,7 @@ _HOMES = {
     "ReasoningText": "_engine.events",
     "Reply": "_engine.reply",
     "Session": "session",
-    "Stream": "_engine.generation",
+    "Stream": "_engine.stream",
     "Timings": "_engine.reply",
     "TokenLogprobs": "_engine.events",
     "ToolCall": "_text.calls",

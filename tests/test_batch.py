@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import qwen3next_ggml as qn
-
 from qwen3next_ggml._engine.generation import Generation
 
 from .engine.test_loader import narrow

@@ -140,7 +140,8 @@ class Admission:
             request.branch, request.position, request.start = request.pinned, start, start
             return True
         prompt, landmarks, fork = request.tokens, request.generation.landmarks, 0
-        if branch := request.pinned:
+        if request.pinned:
+            branch = request.pinned
             common = min(common_prefix(branch.tokens, prompt), len(prompt) - 1)
             self.with_room(lambda: branch.resume(branch, common))
         else:

@@ -128,7 +128,7 @@ class Completion(Request):
         self._digested, self._unchecked = end, None
 
     def _check_drafts(self, context: Context, first_row: int, drafts: list[int]) -> int:
-        """Ends the owner's step: samples its rows if it has `drafts`, and keeps what was accepted."""
+        """Ends the owner's step: samples its rows if it has `drafts`, and keeps what is right."""
         generation = self.generation
         for row, draft in enumerate([*drafts, None] if drafts else [], first_row):
             generation.accept(token := generation.sampler.sample(context, row))

@@ -19,6 +19,27 @@ from .synthetic import SYNTHETIC_KEY
 from .timing import Timer, Tokens
 
 
+def open_model(case: Case, n_ctx: int, **options: Any) -> Model:
+    servers = [name for name in case.devices if name.startswith("rpc:")]
+    sizes: dict[str, Any] = {
+        "n_ubatch": case.n_ubatch,
+        "type_k": case.type_k,
+        "type_v": case.type_v,
+    }
+    return Model(
+        case.model,
+        [name for name in case.devices if name not in servers],
+        case.kernels,
+        case.n_threads,
+        "auto" if case.n_cpu_moe == FIT else case.n_cpu_moe,
+        n_gpu_layers=case.n_gpu_layers,
+        rpc=[name.removeprefix("rpc:") for name in servers],
+        tensor_split=case.tensor_split,
+        n_ctx=n_ctx,
+        **sizes | options,
+    )
+
+
 class OurSequences:
     """A scheduler of its own, as a case may have other threads than the model that it shares."""
 
@@ -91,22 +112,9 @@ class OurTimer(Timer[OurSequences]):
         super().__init__(case, snapshots)
 
     def load(self, case: Case) -> None:
-        servers = [name for name in case.devices if name.startswith("rpc:")]
-        self._model = Model(
-            case.model,
-            [name for name in case.devices if name not in servers],
-            case.kernels,
-            case.n_threads,
-            "auto" if case.n_cpu_moe == FIT else case.n_cpu_moe,
-            n_gpu_layers=case.n_gpu_layers,
-            rpc=[name.removeprefix("rpc:") for name in servers],
-            tensor_split=case.tensor_split,
-            n_ctx=self._room.context * self._room.n_seqs,
-            n_ubatch=self._room.n_ubatch,
-            type_k=self._room.type_k,
-            type_v=self._room.type_v,
-            draft="none",
-        )
+        room = self._room
+        sizes = {"n_ubatch": room.n_ubatch, "type_k": room.type_k, "type_v": room.type_v}
+        self._model = open_model(case, room.context * room.n_seqs, draft="none", **sizes)
         self.n_vocab = self._model.info.n_vocab
 
     def open(self, case: Case) -> OurSequences:

@@ -87,7 +87,8 @@ def _measure(case: Case, drafting: Drafting, effort: Effort) -> tuple[_Side, str
     with open_model(case, n_ctx, cache_bytes=0, checkpoint_bytes=0, **options) as model:
         if drafting.imposed_length is not None:
             model.impose_acceptance(drafting.imposed_length)
-        replies, decodes, prompts = [], [], []
+        replies: list[Reply] = []
+        decodes, prompts = [], []
         time.sleep(effort.delay)
         for repetition in range(-effort.warm_up, effort.repetitions):
             batch = _reply(model, case, drafting.text, effort.seed + repetition + 1)

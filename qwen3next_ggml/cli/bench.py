@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from .._base.cores import default_threads
-from ..bench import delta_rule, profile, serving, training
-from ..bench.cases import Effort, expand
+from ..bench import delta_rule, profile, serving, speculation, training
+from ..bench.cases import Case, Effort, expand
 from ..bench.client import Client
 from ..bench.fields import FIELDS, Row
 from ..bench.rows import description
@@ -24,11 +24,11 @@ from ..bench.runner import Contest, run_alone, run_beside_peer
 from ..bench.synthetic import synthetic_model
 from ..bench.tables import SpeedTable
 from ..bench.writers import Writer, machine_writer
-from ..gguf.hub import download
+from ..gguf.hub import download, download_draft
 from .bench_options import add_arguments as configure
 from .options import NO_GPU
 from .progress import ProgressBar
-from .text import use_utf8
+from .text import read_text, use_utf8
 
 __all__ = ["configure", "run"]
 
@@ -48,6 +48,11 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--backward needs --op delta_rule")
     if not args.serve and (args.api or args.api_key or args.body or args.long_prompt):
         raise ValueError("--api, --api-key, --body and --long-prompt need --serve")
+    drafting = (args.model_draft, args.spec_draft_n_max, args.spec_synth_len, args.file)
+    if not args.spec_type and any(value is not None for value in drafting):
+        raise ValueError("-md, -f, --spec-draft-n-max and --spec-synth-len need --spec-type")
+    if args.spec_type and (args.serve or args.op or args.profile or args.peer is not None):
+        raise ValueError("--spec-type compares with no drafts; to time another engine, use --serve")
     use_utf8()
     with _status(args.verbose) as status, _terminate_as_interrupt():
         (_time_server if args.serve else _time_op if args.op else _time_model)(args, status)
@@ -74,6 +79,9 @@ def _time_model(args: argparse.Namespace, status: "_Status") -> None:
     if wants_gpu and not description(cases[0].model)["gpu_info"]:
         log.warning(NO_GPU)
 
+    if args.spec_type:
+        _time_drafts(args, status, cases, effort)
+        return
     if args.profile:
         with _output(args, status, "profile", profile.FIELDS, profile.ProfileTable) as report:
             profile.run_profiles(cases, effort, report)
@@ -101,6 +109,25 @@ def _time_model(args: argparse.Namespace, status: "_Status") -> None:
             search_ours=search_ours,
         )
         run_beside_peer(cases, effort, contest, report)
+
+
+def _time_drafts(
+    args: argparse.Namespace, status: "_Status", cases: Sequence[Case], effort: Effort
+) -> None:
+    if args.n_prompt or args.pairs:
+        raise ValueError("--spec-type times replies: give their prompt with -f or -d, not -p")
+    text = read_text(args.file) if args.file else None
+    block = args.model_draft
+    if block is None and len(args.hf_repo or ()) == 1 and args.spec_type in ("auto", "mtp"):
+        block = download_draft(args.hf_repo[0])
+    drafting = speculation.Drafting(
+        args.spec_type, block, args.spec_draft_n_max, args.spec_synth_len, text
+    )
+    table = speculation.SpeculationTable
+    with _output(args, status, "speculation", speculation.FIELDS, table) as report:
+        for case in cases:
+            if case.n_gen:
+                report(speculation.run(case, drafting, effort))
 
 
 def _time_op(args: argparse.Namespace, status: "_Status") -> None:
@@ -153,7 +180,9 @@ def _models(args: argparse.Namespace) -> Sequence[str]:
     recipes = itertools.product(depths, args.shapes or ["80b"], args.mix or ["q4_k_m"])
     with ProgressBar() as bar:
         progress = functools.partial(bar, "Writing a synthetic model")
-        made = [str(synthetic_model(*recipe, progress=progress)) for recipe in recipes]
+        has_block = args.spec_type in ("auto", "mtp")
+        write = functools.partial(synthetic_model, prediction_block=has_block, progress=progress)
+        made = [str(write(*recipe)) for recipe in recipes]
     return [*files, *made]
 
 

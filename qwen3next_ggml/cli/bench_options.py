@@ -12,6 +12,7 @@ from ..bench.cases import FIT
 from ..bench.client import APIS
 from ..bench.fields import FLAGS
 from ..bench.synthetic import MIXES, SHAPES
+from .draft_options import add_draft_arguments
 
 FORMATS = ("md", "csv", "json", "jsonl", "sql")
 
@@ -132,6 +133,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0,
         metavar="N",
         help="send a prompt of N tokens while the clients stream",
+    )
+
+    add_draft_arguments(parser)
+    parser.add_argument_group("with --spec-type").add_argument(
+        "-f", "--file", metavar="FILE", help="a message to reply to (default: -d random tokens)"
     )
 
     for flags, reason in _REFUSED.items():

@@ -23,8 +23,8 @@ def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
         "--spec-type",
         type=_kind,
         metavar="TYPE",
-        help="auto (default), none, draft-mtp for the prediction block, or ngram-simple for "
-        "drafts from the context",
+        help="none, draft-mtp for the prediction block, ngram-simple for drafts from the context, "
+        "or auto for both, which is the default but in bench",
     )
     add(
         "-md",

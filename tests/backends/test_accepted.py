@@ -5,12 +5,13 @@ The graphs are built on the CPU, which stands in for each back end. Run with -s 
 
 import pytest
 
+from qwen3next_ggml import _native
 from qwen3next_ggml._native import ALL_LOGITS, LAST_LOGITS
 from qwen3next_ggml.selftest.device import COMMON_TYPES, EXPERT_TYPES, LOW_BIT, Q4_K_M
 
 from ..engine.test_ops import rotated
 from ..engines import Stepper, open_model
-from ..models import make_model, random_tokens
+from ..models import make_model
 from .accepted import RULES, VIEWS, accepts
 from .test_lowerings import AVOIDABLE
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from qwen3next_ggml import _native, ops
+from qwen3next_ggml import ops
 from qwen3next_ggml.selftest.device import Case
 from qwen3next_ggml.selftest.random_model import SMALL
 from qwen3next_ggml.selftest.recording import Step
 
 from ..engine.test_ops import assert_right, sized
 from ..engines import Stepper, open_model
-from ..models import make_model, random_tokens
+from ..models import make_model
 from ..ops.problems import HARD, assert_close, expected, problem
 
 AVOIDABLE = ("SSM_CONV", "GATED_DELTA_NET", "CUMSUM", "SOLVE_TRI", "FLASH_ATTN_EXT")

@@ -16,7 +16,7 @@ from qwen3next_ggml.selftest.device import Q4_K_M, Case
 
 from ..engine.test_accuracy import error
 from ..engine.test_ops import assert_right
-from ..engines import last_report, accuracy_bound, logits_of, open_model, peer_logits
+from ..engines import accuracy_bound, last_report, logits_of, open_model, peer_logits
 from ..models import make_model, random_tokens
 from ..sessions import assert_close, assert_holds, fresh_logits
 from .servers import LOOPBACK, free_port, impostor, rpc_server

@@ -17,7 +17,7 @@ from qwen3next_ggml.selftest.weights import load_weights
 
 from ..engine.test_accuracy import error
 from ..engine.test_ops import assert_right
-from ..engines import last_report, accuracy_bound, logits_of, open_model, peer_logits
+from ..engines import accuracy_bound, last_report, logits_of, open_model, peer_logits
 from ..models import make_model, random_tokens
 from ..sessions import assert_holds
 

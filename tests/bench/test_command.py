@@ -13,6 +13,7 @@ import pytest
 from qwen3next_ggml.bench.readers import read_results
 from qwen3next_ggml.cli import main
 
+from ..models import make_model
 from .results import table_rows
 
 # compare-llama-bench.py pairs two rows only if they agree in all of these.
@@ -158,3 +159,14 @@ def test_an_interrupted_run_keeps_its_finished_rows(model_path, stop):
         out, _ = process.communicate(timeout=60)
     assert process.returncode == 130
     assert [row["n_prompt"] for row in json.loads(out)] == [4]
+
+
+def test_drafts_are_timed_beside_plain_decoding(tmp_path, capsys):
+    path = make_model(tmp_path / "m.gguf", architecture="qwen35", width=64, prediction_block=True)
+    flags = "--spec-type draft-mtp --spec-synth-len 4 -n 21 -r 1 -t 1 -o json -oe md"
+    assert main(["bench", "-m", str(path), *flags.split()]) == 0
+    out, err = capsys.readouterr()
+    (row,) = json.loads(out)
+    assert (row["drafted"], row["accepted"], row["tokens_per_step"]) == (15, 15, 4)
+    assert row["avg_ts"] > 0 and row["plain_ts"] > 0
+    assert "4.00 (imposed)" in err and "accepted at random" in err

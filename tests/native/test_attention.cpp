@@ -87,8 +87,8 @@ struct Mixer {
     }
 
     RopeArgs rope_args() {
-        return {step(q.data()), k.data(),      v.data(), kv_width, kv_width,
-                q_norm.data(),  k_norm.data(), 1e-6f,    1e-6f,    frequencies.data(), 1};
+        return {step(q.data()), k.data(), v.data(), kv_width,           kv_width, q_norm.data(),
+                k_norm.data(),  1e-6f,    1e-6f,    frequencies.data(), 1};
     }
 
     void rope() {

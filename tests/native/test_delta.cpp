@@ -85,10 +85,23 @@ struct Net {
             std::copy_n(recurrent_part, layout.recurrent_size(), &held[layout.recurrent()]);
             const Floats before = held;
             const float *qkv = &projected[seq * n_tokens * stride], *z = qkv + channels;
-            const DeltaNetArgs args = {layout, n_tokens, 1e-6f, qkv, z, z + heads.value_width(), stride, stride, stride,
-                                       conv.data(), a.data(), dt.data(), norm.data(), held.data(),
+            const DeltaNetArgs args = {layout,
+                                       n_tokens,
+                                       1e-6f,
+                                       qkv,
+                                       z,
+                                       z + heads.value_width(),
+                                       stride,
+                                       stride,
+                                       stride,
+                                       conv.data(),
+                                       a.data(),
+                                       dt.data(),
+                                       norm.data(),
+                                       held.data(),
                                        is_tentative ? record.data() : nullptr,
-                                       &out[seq * n_tokens * heads.value_width()], finished.data()};
+                                       &out[seq * n_tokens * heads.value_width()],
+                                       finished.data()};
             Scratch scratch(kernel.scratch_bytes(args));
             for (int i = 0; i < tasks.size(); ++i) kernel.run(args, tasks[i], scratch.data());
             expect(is_tentative == (held == before), "only a tentative span leaves the state");

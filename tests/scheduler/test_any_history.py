@@ -70,7 +70,9 @@ class World:
 ACTIONS = ["generate", "batch", "start_stream", "end_stream", "rewind", "save_and_load"]
 
 
-@pytest.mark.parametrize(("seed", "kernels"), [(0, "auto"), (1, "auto"), (2, "auto"), (3, "portable")])
+@pytest.mark.parametrize(
+    ("seed", "kernels"), [(0, "auto"), (1, "auto"), (2, "auto"), (3, "portable")]
+)
 def test_any_history(open_tiny, device, kernels, seed, tmp_path):
     info = open_tiny().info
     page = 256 * info.kv_bytes_per_token

@@ -16,7 +16,8 @@ from ..sessions import assistant, user
 # As Qwen3.5's does, it keeps the reasoning of the replies to the user's last message alone.
 TEMPLATE = """
 {%- set ns = namespace(last=0) %}
-{%- for m in messages %}{% if m.role == 'user' %}{% set ns.last = loop.index0 %}{% endif %}{% endfor %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set ns.last = loop.index0 %}{% endif %}
+{%- endfor %}
 {%- for m in messages %}
 {%- if m.role == 'tool' %}{{ '<|im_start|>user\n<tool_response>' + m.content }}
 {%- elif m.role == 'assistant' and loop.index0 > ns.last %}

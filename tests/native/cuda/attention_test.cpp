@@ -78,7 +78,9 @@ struct Pages {
     Buffer<char> memory{size_t(layer_bytes) * n_layers * count};
     Buffer<char*> table{fill()};
 
-    char* page(int index) const { return memory.data() + (count - 1 - index) * n_layers * layer_bytes; }
+    char* page(int index) const {
+        return memory.data() + (count - 1 - index) * n_layers * layer_bytes;
+    }
     int64_t offset(const Cache& cache, int layer) const {
         return layer * layer_bytes + (&cache == &values) * kPageTokens * keys.row_bytes;
     }
@@ -89,7 +91,9 @@ struct Pages {
                 const size_t size = kPageTokens * cache->row_bytes;
                 char *paged = page(i / n_layers) + offset(*cache, i % n_layers),
                      *dense = cache->buffer.data() + i / n_layers * size;
-                check(cudaMemcpy(to_pages ? paged : dense, to_pages ? dense : paged, size, cudaMemcpyDefault), "copy a page");
+                check(cudaMemcpy(to_pages ? paged : dense, to_pages ? dense : paged, size,
+                                 cudaMemcpyDefault),
+                      "copy a page");
             }
         }
     }
@@ -102,7 +106,8 @@ struct Pages {
     }
 
     CacheRows rows(const Cache& cache, int layer) const {
-        return {table.data(), count / keys.p.n_seqs, cache.type == kQ8, cache.row_bytes, offset(cache, layer)};
+        return {table.data(), count / keys.p.n_seqs, cache.type == kQ8, cache.row_bytes,
+                offset(cache, layer)};
     }
 };
 
@@ -122,8 +127,12 @@ struct Layers {
     Buffer<char> workspace{attend_workspace(attention_args(0, rows)) + 1};
 
     CachedTokens tokens(int layer) const {
-        return {p.heads,          p.n_seqs,         p.n_tokens,
-                positions.data(), pages.rows(keys, layer), pages.rows(values, layer)};
+        return {p.heads,
+                p.n_seqs,
+                p.n_tokens,
+                positions.data(),
+                pages.rows(keys, layer),
+                pages.rows(values, layer)};
     }
 
     AttentionArgs attention_args(int layer, Rows queries) const {

@@ -211,7 +211,8 @@ void check_spans(const Problem& p, bool is_tentative) {
     for (int seq = 0; seq < p.n_seqs; ++seq) {
         float* const held = &start[seq * size + layer.state()];
         std::copy_n(&p.history[seq * layout.conv_size()], layout.conv_size(), held);
-        std::copy_n(&p.state[seq * layout.recurrent_size()], layout.recurrent_size(), held + layout.recurrent());
+        std::copy_n(&p.state[seq * layout.recurrent_size()], layout.recurrent_size(),
+                    held + layout.recurrent());
     }
     const OnDevice device{p};
     const Buffer<float> states{start}, records{{0.f}, size_t(p.n_seqs * 2 * layout.record_size())};
@@ -219,8 +220,8 @@ void check_spans(const Problem& p, bool is_tentative) {
         std::vector<DeltaSpan> spans;
         for (int seq = 0; seq < p.n_seqs; ++seq) {
             float* const record = records.data() + seq * 2 * layout.record_size();
-            spans.push_back({states.data() + seq * size, is_tentative ? record : nullptr, seq * p.n_tokens,
-                             is_whole ? p.n_tokens : 1 + seq % p.n_tokens});
+            spans.push_back({states.data() + seq * size, is_tentative ? record : nullptr,
+                             seq * p.n_tokens, is_whole ? p.n_tokens : 1 + seq % p.n_tokens});
         }
         return spans;
     };
@@ -242,12 +243,15 @@ void check_spans(const Problem& p, bool is_tentative) {
         Problem one = p;
         one.n_seqs = 1, one.n_rows = one.n_tokens = 1 + seq % p.n_tokens;
         one.x.erase(one.x.begin(), one.x.begin() + seq * p.n_tokens * p.stride);
-        const float *before = &start[seq * size + layer.state()], *held = &after[seq * size + layer.state()];
+        const float *before = &start[seq * size + layer.state()],
+                    *held = &after[seq * size + layer.state()];
         one.history.assign(before, before + layout.conv_size());
-        one.state.assign(before + layout.recurrent(), before + layout.recurrent() + layout.recurrent_size());
+        one.state.assign(before + layout.recurrent(),
+                         before + layout.recurrent() + layout.recurrent_size());
         const Reference want(one);
         const float* const rows = &y[seq * p.n_tokens * p.width];
-        expect_close((is_tentative ? "tentative " : "") + describe(one), {rows, rows + want.y.size()}, want.y, 2e-6);
+        expect_close((is_tentative ? "tentative " : "") + describe(one),
+                     {rows, rows + want.y.size()}, want.y, 2e-6);
         expect_close("  conv state", {held, held + layout.conv_size()}, want.history, 0);
         held += layout.recurrent();
         expect_close("  state", {held, held + layout.recurrent_size()}, want.state, 2e-6);

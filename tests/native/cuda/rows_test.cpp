@@ -32,15 +32,21 @@ const Check rows("rows", [] {
         const Buffer<int32_t> indices{sources};
         const Rows all{inputs.data(), stride};
         take_rows(all, indices.data(), width, 5, taken.data(), nullptr);
-        pair_rows({width, 5, 2, all, all.from_row(5), all.from_row(10), indices.data(), weights.data(),
-                   weights.data() + width, weights.data() + 2 * width, kEps, pairs.data()},
-                  nullptr);
+        pair_rows(
+            {width, 5, 2, all, all.from_row(5), all.from_row(10), indices.data(), weights.data(),
+             weights.data() + width, weights.data() + 2 * width, kEps, pairs.data()},
+            nullptr);
 
-        const auto row = [&](int i) { return Doubles(&values[i * stride], &values[i * stride] + width); };
+        const auto row = [&](int i) {
+            return Doubles(&values[i * stride], &values[i * stride] + width);
+        };
         Doubles want_pairs, want_taken;
-        const auto append = [](Doubles& to, const Doubles& x) { to.insert(to.end(), x.begin(), x.end()); };
+        const auto append = [](Doubles& to, const Doubles& x) {
+            to.insert(to.end(), x.begin(), x.end());
+        };
         for (int i = 0; i < 5; ++i) {
-            const Doubles hidden = sources[i] < 2 ? row(10 + sources[i]) : normed(row(3 + sources[i]), &norms[0]);
+            const Doubles hidden =
+                sources[i] < 2 ? row(10 + sources[i]) : normed(row(3 + sources[i]), &norms[0]);
             append(want_pairs, normed(row(i), &norms[width]));
             append(want_pairs, normed(hidden, &norms[2 * width]));
             append(want_taken, row(sources[i]));

@@ -53,8 +53,14 @@ __device__ __forceinline__ void set_up(const Program& program, int warp) {
     const Program& source = *opaque_pointer(&program);
     Pass& pass = (&at<Pass>(shared().weights))[warp];
     if (warp < program.n_passes) copy_by_warp(pass, source.passes[warp]);
-    if (const int net = kWarps - 1 - warp; net < kMaxDeltaNets)
-        copy_by_warp(shared().delta_nets[net], source.delta_nets[net]);
+    if (const int net = kWarps - 1 - warp; net < kMaxDeltaNets) {
+        DeltaArgs& args = shared().delta_nets[net];
+        copy_by_warp(args, source.delta_nets[net]);
+        if (lane_index() == 0 && args.spans) {
+            const DeltaArgs own = args.of_sequence(0);
+            args.state = own.state, args.net.conv_state = own.net.conv_state;
+        }
+    }
     if (warp < program.n_passes) resolve(pass, shared().tasks[warp]);
     // A warp initialises one barrier at a time, so all take a few.
     if (lane_index() == 0) {

@@ -26,6 +26,7 @@ from ._engine.stream import TextSource
 from ._native import ContextOptions, ModelInfo
 from ._text.messages import Message
 from ._text.prompts import Prompt, Prompter, TemplateOptions
+from ._text.tokenizer import token_ids
 from .errors import Error, ModelFileError
 from .session import Session
 
@@ -130,6 +131,20 @@ class Model(TextSource):
     @property
     def n_threads(self) -> int:
         return self._options.n_threads
+
+    @property
+    def chat_template(self) -> str:
+        """The file's Jinja source, which is empty if it has none."""
+        return self._prompter.template({})
+
+    @property
+    def sampling_defaults(self) -> dict[str, float]:
+        """The settings that a call gets if it gives none."""
+        return self._defaults.copy()
+
+    def token_bytes(self, token: int) -> bytes:
+        """Its spelling, which may hold part of a character."""
+        return self._prompter.tokenizer.describe(*token_ids([token], self.info.n_vocab)).data
 
     def tokenize(self, text: str, *, special: bool = True) -> list[int]:
         """`special` turns spellings such as <|im_end|> into control tokens. No BOS is added."""

@@ -18,9 +18,11 @@ def integer(name: str, value: object, low: int, high: int = INT32_MAX) -> int:
 def number(name: str, value: object, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not math.isfinite(value):
+    # An integer may be too large for a float.
+    exact = int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(exact, float) and not math.isfinite(exact):
         raise ValueError(f"{name} must be finite, not {value}")
-    _check_range(name, float(value), low, high)
+    _check_range(name, exact, low, high)
     return float(value)
 
 

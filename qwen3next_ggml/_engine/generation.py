@@ -54,6 +54,7 @@ class Generation:
         self.cached_tokens = self.evaluated_tokens = 0
         self.drafted_tokens = self.accepted_tokens = 0
         self.prompt_seconds = self.decode_seconds = 0.0
+        self._reasoning_tokens = 0
         self._describe = prompter.tokenizer.describe
         self.landmarks = find_landmarks(self.prompt, self._describe)
         self.end_tokens = frozenset(prompter.vocabulary.end_tokens)
@@ -102,6 +103,7 @@ class Generation:
         """Takes the sampler's next choice."""
         info = self._describe(token)
         self.tokens.append(token)
+        self._reasoning_tokens += self._parser.in_reasoning
         if self._logprobs is not None:
             self._logprobs.append(logprobs := self._take_logprobs())
             self.events.append(logprobs)
@@ -148,6 +150,7 @@ class Generation:
             decode_seconds=self.decode_seconds,
             drafted_tokens=self.drafted_tokens,
             accepted_tokens=self.accepted_tokens,
+            reasoning_tokens=self._reasoning_tokens,
         )
         return Reply(
             self._text.text,

@@ -23,6 +23,7 @@ class Timings:
     decode_seconds: float
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    reasoning_tokens: int = 0  # of the generated ones
 
     @property
     def prompt_tokens_per_second(self) -> float:

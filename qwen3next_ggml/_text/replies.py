@@ -88,6 +88,10 @@ class ReplyParser:
         elif expected.resumed:
             self._state = ReplyParser._in_content
 
+    @property
+    def in_reasoning(self) -> bool:
+        return self._state is ReplyParser._in_reasoning
+
     def feed(self, text: str) -> None:
         self._undecided = self._state(self, self._undecided + text, False)
 

@@ -17,6 +17,7 @@ from .parser import Parser
 COMMANDS = {
     "generate": "continue a text",
     "chat": "talk with a model",
+    "serve": "serve OpenAI's and Anthropic's APIs",
     "bench": "measure tokens per second",
     "compare": "compare benchmark results",
     "gguf": "check, repair or describe a GGUF file",

@@ -52,6 +52,8 @@ _RULES = {
     "-v --verbose --log-verbose --verbose-prompt --log-disable --log-prefix --no-log-prefix "
     "--log-timestamps --no-log-timestamps --no-show-timings": Foreign(_LOGS, harmless=_ANY),
     "-lv --verbosity --log-verbosity": Foreign(_LOGS, _VALUE, harmless=_ANY),
+    "--slots --props --ui --webui": Foreign("the server has no such page", harmless=_ANY),
+    "-to --timeout": Foreign("the server waits as long as its clients do", _VALUE, harmless=_ANY),
     "-sm --split-mode": Foreign(
         "layers are split over the devices of -dev", _VALUE, "layer", harmless="row|tensor"
     ),
@@ -98,6 +100,9 @@ _RULES = {
     "--offline": Foreign("set HF_HUB_OFFLINE=1 in the environment"),
     "--check-tensors": Foreign("run `qwen3next-ggml gguf check --deep FILE`"),
     "--list-devices": Foreign("run `qwen3next-ggml devices`"),
+    "--path --api-prefix --models-dir --models-preset --slot-save-path --media-path": Foreign(
+        "the server has one model and fixed endpoints, and reads no other file; leave it out"
+    ),
     # Those of one command, given to another.
     "-cnv --conversation -i --interactive -if --interactive-first -st --single-turn -sys "
     "--system-prompt -sysf --system-prompt-file": Foreign("use `qwen3next-ggml chat`"),
@@ -105,7 +110,7 @@ _RULES = {
     "--chat-template-kwargs": Foreign("this command applies no template; use chat or serve"),
     "-no-cnv --no-conversation": Foreign("use `qwen3next-ggml generate`"),
     "--host --port --api-key --api-key-file -a --alias --metrics --ssl-key-file "
-    "--ssl-cert-file": Foreign("use `qwen3next-ggml serve`"),
+    "--ssl-cert-file --cors-origins": Foreign("use `qwen3next-ggml serve`"),
 }
 
 FLAGS = {flag: rule for flags, rule in _RULES.items() for flag in flags.split()}

@@ -33,7 +33,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--ctx-size",
         type=int,
         metavar="N",
-        help="tokens of context (default: 32768; 0: as trained)",
+        help="tokens of context (default: 32768, or for serve the most that fits; 0: as trained)",
     )
     add("-t", "--threads", type=int, metavar="N", help="default: the physical cores")
     add(

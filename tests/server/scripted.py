@@ -127,9 +127,11 @@ def _add_tokens(draft, pieces):
     tokens = list(draft.metadata["tokenizer.ggml.tokens"].decode())
     types = list(draft.metadata["tokenizer.ggml.token_type"].decode())
     start = 257  # after the bytes and "aa": a tokenizer needs one merge
-    assert start + len(pieces) <= tokens.index("<|endoftext|>")
+    n_spare = tokens.index("<|endoftext|>") - start - len(pieces)
+    assert n_spare >= 0
     tokens[start : start + len(pieces)] = pieces
-    types[start : start + len(pieces)] = [TokenType.USER_DEFINED] * len(pieces)
+    added = [TokenType.USER_DEFINED] * len(pieces) + [TokenType.UNUSED] * n_spare
+    types[start : start + len(added)] = added
     draft.metadata["tokenizer.ggml.tokens"] = Value.of(tokens)
     draft.metadata["tokenizer.ggml.token_type"] = Value.of(types, Kind.INT32)
     draft.set("tokenizer.ggml.merges", ["a a"])

@@ -16,7 +16,7 @@ if(QN_CUDA)
     add_subdirectory(ops/cuda)
 endif()
 
-# The library and its header lie together, in the build's lib/ and in the package's.
+# The library and its headers lie together, in the build's lib/ and in the package's.
 file(GLOB api CONFIGURE_DEPENDS api/*.cpp)
 add_library(qwen3next SHARED ${api})
 target_link_libraries(qwen3next PRIVATE qn_core)
@@ -26,6 +26,8 @@ set_target_properties(qwen3next PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY $<1:${lib}>
     WINDOWS_EXPORT_ALL_SYMBOLS ON
     INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../../llama_cpp/lib")
-configure_file(include/qwen3next.h ${lib}/qwen3next.h COPYONLY)
+foreach(header qwen3next.h qwen3next_delta.h)
+    configure_file(include/${header} ${lib}/${header} COPYONLY)
+    install(FILES include/${header} DESTINATION qwen3next_ggml/lib)
+endforeach()
 install(TARGETS qwen3next LIBRARY DESTINATION qwen3next_ggml/lib RUNTIME DESTINATION qwen3next_ggml/lib)
-install(FILES include/qwen3next.h DESTINATION qwen3next_ggml/lib)

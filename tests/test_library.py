@@ -5,13 +5,14 @@ import sys
 import pytest
 
 import qwen3next_ggml as qn
-from qwen3next_ggml._native.library import find_library
+from qwen3next_ggml._native.library import HEADERS, find_library
 from qwen3next_ggml.cli import main
 
 
 def install(folder, name):
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "qwen3next.h").touch()
+    for header in HEADERS:
+        (folder / header).touch()
     (folder / name).touch()
     return folder / name
 

@@ -182,7 +182,7 @@ model = qn.Model(sys.argv[1], "cpu", n_threads=1)
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
 with pytest.raises(qn.DeviceError, match="memory"):
-    model.session(2**20)
+    model.session(2**20, 2**15).eval([1] * 2**20)
 model.session(16).eval([1])
 """
     subprocess.run([sys.executable, "-c", script, light_path], check=True)

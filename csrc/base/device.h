@@ -27,7 +27,7 @@ inline constexpr size_t kMaxDevices = 15;
 
 struct RpcConnection;
 
-// Stages of a model are told apart by their Device's address, as two may share a GPU.
+// A model tells its devices apart by their addresses, as it may name one GPU twice.
 struct Device {
     ggml_backend_dev_t handle;
     DeviceKind kind;

@@ -36,14 +36,14 @@ Blueprint read_weights(const GgufFile& file, const GgufFile* draft, const Config
 }
 
 Placement place_weights(Blueprint& blueprint, bool needs_block, const Config& config,
-                        const std::vector<Device>& stages, const qn_model_options& options) {
+                        const std::vector<Device>& devices, const qn_model_options& options) {
     try {
-        return place(config, blueprint.recipes, stages, options);
+        return place(config, blueprint.recipes, devices, options);
     } catch (const Error&) {
         if (needs_block || !blueprint.weights.prediction) throw;
     }
     blueprint.drop_prediction_block();
-    Placement placement = place(config, blueprint.recipes, stages, options);
+    Placement placement = place(config, blueprint.recipes, devices, options);
     go_without_prediction_block("the model fits the GPU only without it.");
     return placement;
 }
@@ -66,8 +66,8 @@ Model::Model(const GgufFile& file, const GgufFile* draft, const qn_model_options
     : config_(read_config(file, options.rope)),
       blueprint_(read_weights(file, draft, config_, options)),
       kernels_(options.kernels),
-      stages_(find_devices(options.devices ? options.devices : "auto")),
-      placement_(place_weights(blueprint_, draft != nullptr, config_, stages_, options)),
+      chosen_(find_devices(options.devices ? options.devices : "auto")),
+      placement_(place_weights(blueprint_, draft != nullptr, config_, chosen_, options)),
       fingerprinter_(config_, blueprint_.recipes),
       memory_(blueprint_.recipes, placement_, std::max(1, options.context.n_threads),
               [&](uint64_t done, uint64_t total) {
@@ -80,8 +80,8 @@ Model::Model(const GgufFile& file, const GgufFile* draft, const qn_model_options
     // Files that were copied whole are of no concern after this.
     FileWatch(files_of(blueprint_.recipes), fingerprinter_).check();
     // Uploads have no reply, but a question has.
-    for (const Device& stage : stages_) {
-        if (stage.connection) stage.free_bytes();
+    for (const Device& device : chosen_) {
+        if (device.connection) device.free_bytes();
     }
     check_servers();
     for (const Recipe& recipe : blueprint_.recipes) {

@@ -51,7 +51,7 @@ private:
     Config config_;
     Blueprint blueprint_;
     qn_kernels kernels_;
-    std::vector<Device> stages_;
+    std::vector<Device> chosen_;
     Placement placement_;
     Fingerprinter fingerprinter_;
     WeightMemory memory_;

@@ -44,17 +44,18 @@ Sizes measure(const Config& config, const std::vector<Recipe>& recipes,
     return sizes;
 }
 
-std::vector<double> shares_of(const std::vector<Device>& stages, const qn_model_options& options,
+std::vector<double> shares_of(const std::vector<Device>& devices, const qn_model_options& options,
                               const std::map<ggml_backend_dev_t, double>& free_bytes) {
-    std::vector<double> shares(stages.size());
+    std::vector<double> shares(devices.size());
     if (options.n_tensor_split <= 0) {
         // A device that reports no memory still gets its turn.
-        for (size_t i = 0; i < stages.size(); ++i) shares[i] = free_bytes.at(stages[i].handle) + 1;
+        for (size_t i = 0; i < devices.size(); ++i)
+            shares[i] = free_bytes.at(devices[i].handle) + 1;
         return shares;
     }
-    require(size_t(options.n_tensor_split) == stages.size(), "tensor_split has ",
-            options.n_tensor_split, " shares for ", stages.size(), " devices.");
-    std::copy_n(options.tensor_split, stages.size(), shares.begin());
+    require(size_t(options.n_tensor_split) == devices.size(), "tensor_split has ",
+            options.n_tensor_split, " shares for ", devices.size(), " devices.");
+    std::copy_n(options.tensor_split, devices.size(), shares.begin());
     const auto valid = [](double share) { return share >= 0 && std::isfinite(share); };
     require(std::all_of(shares.begin(), shares.end(), valid) &&
                 *std::max_element(shares.begin(), shares.end()) > 0,
@@ -68,7 +69,7 @@ double weight_bytes(const Sizes& sizes, size_t layer, bool experts_in_ram) {
 }
 
 // Cuts the layers from `first` on by bytes, not by count: those without their experts are light.
-Placement split(const Sizes& sizes, const std::vector<Device>& stages,
+Placement split(const Sizes& sizes, const std::vector<Device>& devices,
                 const std::vector<double>& shares, size_t first, int n_cpu_moe) {
     Placement placement{{sizes.dense.size(), &cpu_device()}, n_cpu_moe};
     const auto bytes = [&](size_t i) {
@@ -79,13 +80,13 @@ Placement split(const Sizes& sizes, const std::vector<Device>& stages,
     for (size_t i = first; i < sizes.dense.size(); ++i) total += bytes(i);
     const double bytes_per_share = total / std::accumulate(shares.begin(), shares.end(), 0.0);
 
-    size_t stage = 0;
+    size_t turn = 0;
     double placed = 0, boundary = shares[0] * bytes_per_share;
     for (size_t i = first; i < sizes.dense.size(); placed += bytes(i++)) {
-        while (stage + 1 < stages.size() && placed + bytes(i) / 2 > boundary) {
-            boundary += shares[++stage] * bytes_per_share;
+        while (turn + 1 < devices.size() && placed + bytes(i) / 2 > boundary) {
+            boundary += shares[++turn] * bytes_per_share;
         }
-        if (!stages[stage].is_cpu()) placement.layers[i] = &stages[stage];
+        if (!devices[turn].is_cpu()) placement.layers[i] = &devices[turn];
     }
     return placement;
 }
@@ -130,11 +131,11 @@ const Device& Placement::device_of(const Recipe& recipe) const {
 }
 
 Placement place(const Config& config, const std::vector<Recipe>& recipes,
-                const std::vector<Device>& stages, const qn_model_options& options) {
+                const std::vector<Device>& devices, const qn_model_options& options) {
     std::map<ggml_backend_dev_t, double> free_bytes;
-    for (const Device& stage : stages) free_bytes[stage.handle] = double(stage.free_bytes());
+    for (const Device& device : devices) free_bytes[device.handle] = double(device.free_bytes());
     const Sizes sizes = measure(config, recipes, options.context);
-    const std::vector<double> shares = shares_of(stages, options, free_bytes);
+    const std::vector<double> shares = shares_of(devices, options, free_bytes);
 
     // As in llama.cpp, the output counts as a layer.
     const int n_layer = config.n_layer(), n_moe = config.n_expert > 0 ? n_layer : 0;
@@ -142,7 +143,7 @@ Placement place(const Config& config, const std::vector<Recipe>& recipes,
     int n_cpu_moe = std::clamp(options.n_cpu_moe, 0, n_moe);
     const bool fit = options.n_cpu_moe < 0;
     for (;;) {
-        Placement placement = split(sizes, stages, shares, first, n_cpu_moe);
+        Placement placement = split(sizes, devices, shares, first, n_cpu_moe);
         const Shortage shortage = find_shortage(placement, sizes, fit, free_bytes);
         if (!shortage.device) {
             qn_context_options room = options.context;

@@ -19,9 +19,9 @@ struct Placement {
     const Device& device_of(const Recipe& recipe) const;
 };
 
-// Splits the layers over `stages` in order. Throws if the weights do not fit.
+// Splits the layers over `devices` in order. Throws if the weights do not fit.
 Placement place(const Config& config, const std::vector<Recipe>& recipes,
-                const std::vector<Device>& stages, const qn_model_options& options);
+                const std::vector<Device>& devices, const qn_model_options& options);
 
 // The sizes of one sequence's state in one layer.
 size_t conv_state_bytes(const Config& config);

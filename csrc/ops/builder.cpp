@@ -55,10 +55,10 @@ Tensor Builder::custom(Kind kind, ggml_type type, Shape shape, const std::vector
 }
 
 Tensor Builder::kernel(ggml_type type, Shape shape, const std::vector<Tensor>& sources,
-                       Kernel kernel, size_t workspace_bytes, AsProgramOp as_program_op) {
+                       Kernel kernel, size_t workspace_bytes, Describe describe) {
     Tensor out = custom(Kind::kernel, type, shape, sources);
     nodes_.back().kernel = std::move(kernel);
-    nodes_.back().as_program_op = std::move(as_program_op);
+    nodes_.back().describe = std::move(describe);
     size_t& largest = needs_[&device()].workspace_bytes;
     largest = std::max(largest, workspace_bytes);
     return out;

@@ -3,6 +3,7 @@
 
 #include <ggml-cpp.h>
 
+#include <any>
 #include <deque>
 #include <functional>
 #include <map>
@@ -14,9 +15,6 @@
 #include "ops/step.h"
 
 namespace qn {
-namespace cuda {
-struct ProgramOp;
-}
 
 // What a tuned kernel gets when it runs. Tensors have their addresses only by then.
 struct Call {
@@ -34,8 +32,8 @@ struct Call {
 
 using Kernel = std::function<void(const Call&)>;
 
-// Describes a CUDA kernel's work, so that the runtime may do it in one kernel with its neighbours'.
-using AsProgramOp = std::function<void(Tensor out, cuda::ProgramOp&)>;
+// A kernel's work in its device's own terms, for a runner that can join it with its neighbours'.
+using Describe = std::function<std::any(Tensor out)>;
 
 // Zeros behind uploaded weights: ggml's kernels and ours read a little past a matrix's end.
 inline constexpr size_t kUploadTailBytes = 2048;
@@ -64,7 +62,7 @@ public:
         Kernel kernel{};
         void* workspace = nullptr;  // set by the runtime
         Tensor weights = nullptr;
-        AsProgramOp as_program_op{};
+        Describe describe{};
     };
 
     // What the runtime allocates on a device apart from the inputs and the nodes' results.
@@ -93,7 +91,7 @@ public:
     // `sources` are the activations and inputs that it reads (null ones are skipped), not weights
     // or state. A kernel on the CPU must not throw.
     Tensor kernel(ggml_type type, Shape shape, const std::vector<Tensor>& sources, Kernel kernel,
-                  size_t workspace_bytes = 0, AsProgramOp as_program_op = {});
+                  size_t workspace_bytes = 0, Describe describe = {});
 
     // Adds a node that finishes `x`, a kernel's result, where it lies, and returns a view of it.
     Tensor kernel_in_place(Tensor x, std::vector<Tensor> sources, Kernel kernel);

@@ -1,41 +1,51 @@
-// The fused ops in which the model is written. Each runs on the device that holds its weights, in
-// the best tier that takes it. Their contracts are in the headers beside this one.
+// The fused ops in which the model is written. Each goes to the best tier of its device that
+// takes it. Their contracts are in the headers beside this one.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
+#include <variant>
 
 #include "ops/tier.h"
 
 namespace qn {
 
-// Where ops may run.
 struct Tiers {
-    std::function<const Device&(Tensor weight)> device_of;
     std::map<const Device*, Tier*> tuned;
     Tier* portable;
 };
 
-// What a step does, for the profile.
-struct Work {
-    double bytes = 0;
-    double flops = 0;
+// Says on which device an op runs, and brings its operands there.
+class Placer {
+public:
+    virtual ~Placer() = default;
+    virtual const Device& device_of(Tensor weight) const = 0;
+    virtual Tensor fetch(const Device& device, Tensor x) = 0;  // null for null
+    // The routed experts as x's device can read them; nothing if the CPU is to multiply them.
+    virtual std::optional<Mlp> fetch_experts(Tensor x, const ExpertWeights& w) = 0;
 };
 
-// What a graph leaves behind besides its nodes.
-struct Notes {
-    std::map<std::string, Work> work;  // by phase
-    bool tracing = false;
-    std::map<std::string, Tensor> traced;
+// Hears of every op that has been lowered, or tensor that is copied.
+class Observer {
+public:
+    using AnyOp = std::variant<const NormProject*, const GatedProject*, const ProjectAdd*,
+                               const Route*, const Experts*, const Swiglu*, const DeltaRule*,
+                               const DeltaNet*, const Commit*, const QkNormRope*, const Attention*,
+                               const TakeRows*, const PairRows*, const Candidates*, Tensor>;
+
+    virtual ~Observer() = default;
+    virtual void note(const char* phase, AnyOp op) = 0;
+    virtual void trace(const std::string& name, Tensor result) = 0;
 };
 
 class Ops {
 public:
-    Ops(Builder& builder, const Tiers& tiers, Notes& notes)
-        : builder_(builder), tiers_(tiers), notes_(notes) {}
+    Ops(Builder& builder, const Tiers& tiers, Placer& placer, Observer& observer)
+        : builder_(builder), tiers_(tiers), placer_(placer), observer_(observer) {}
 
     template <size_t N>
     std::array<Tensor, N> norm_project(Tensor x, const Norm& norm, const Tensor (&weights)[N]) {
@@ -71,7 +81,7 @@ public:
     // It makes the op's `sources`.
     Tensor pair_rows(PairRows op);
 
-    // While tracing, keeps these results under their names, after the current prefix.
+    // Shows the observer these results, named after the current prefix.
     void trace(std::initializer_list<std::pair<const char*, Tensor>> results);
     void set_trace_prefix(std::string prefix) { trace_prefix_ = std::move(prefix); }
 
@@ -80,11 +90,8 @@ private:
     using Lowering = Result (Tier::*)(Builder&, const Op&);
 
     template <class Result, class Op>
-    Result try_tuned(const char* name, const Device& device, Lowering<Result, Op> lowering,
-                     const Op& op);
-    template <class Result, class Op>
-    Result portable(const char* name, const Device& device, Lowering<Result, Op> lowering,
-                    const Op& op);
+    Result offer(Tier* tier, const char* name, const Device& device, Lowering<Result, Op> lowering,
+                 const Op& op);
     template <class Result, class Op>
     Result lower(const char* name, const Device& device, Lowering<Result, Op> lowering,
                  const Op& op);
@@ -92,17 +99,12 @@ private:
     std::vector<Tensor> project(const char* name, NormProject op);
     Tensor experts_beside(Experts op, const ExpertWeights& w);
     Tensor shared_expert(Tensor x, const Routing& routing, const ExpertWeights& w);
-    Mlp upload(const Device& device, const Mlp& experts);
-    Tensor fetch(const Device& device, Tensor x);
     Tier* tuned(const Device& device) const;
-
-    void count(const char* name, Work work);
-    void count_product(const char* name, Tensor weights, int64_t n_rows);
-    void count_mlp(const Mlp& mlp, int64_t n_rows);
 
     Builder& builder_;
     const Tiers& tiers_;
-    Notes& notes_;
+    Placer& placer_;
+    Observer& observer_;
     std::string trace_prefix_;
 };
 

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "qwen3next_delta.h"
 #include "runtime/engine.h"
 
 namespace qn {

@@ -36,8 +36,8 @@ bool needs_another_device(const Builder& builder) {
 }  // namespace
 
 Engine::Engine(const std::vector<const Device*>& devices, qn_kernels kernels, int n_threads,
-               decltype(Tiers::device_of) device_of)
-    : n_threads_(n_threads) {
+               DeviceOfWeight device_of)
+    : n_threads_(n_threads), device_of_(std::move(device_of)) {
     require_count("n_threads", n_threads, GGML_MAX_N_THREADS);
     for (const Device* device : devices) {
         ggml_backend_ptr handle(ggml_backend_dev_init(device->handle, nullptr));
@@ -54,7 +54,6 @@ Engine::Engine(const std::vector<const Device*>& devices, qn_kernels kernels, in
     const auto own = [&](std::unique_ptr<Tier> tier) {
         return owned_tiers_.emplace_back(std::move(tier)).get();
     };
-    tiers_.device_of = std::move(device_of);
     tiers_.portable = own(std::make_unique<portable::PortableTier>(kernels));
     if (kernels != QN_KERNELS_AUTO) return;
     tiers_.tuned[devices.back()] = own(std::make_unique<cpu::CpuTier>());
@@ -93,9 +92,10 @@ void Engine::drop_cuda_tiers() {
 Graph Engine::lower(const Step& step, size_t max_nodes, qn_inspect_mode mode,
                     const Description& describe) const {
     Graph graph{std::make_unique<Builder>(step, n_threads_, max_nodes),
-                {{}, mode == QN_INSPECT_TRACE, {}},
+                Notes(step, mode == QN_INSPECT_TRACE),
                 {}};
-    Ops ops(*graph.builder, tiers_, graph.notes);
+    WeightPlacer placer(*graph.builder, device_of_, tiers_, graph.notes);
+    Ops ops(*graph.builder, tiers_, placer, graph.notes);
     describe(*graph.builder, ops);
     return graph;
 }

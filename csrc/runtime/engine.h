@@ -5,8 +5,9 @@
 
 #include <memory>
 
-#include "ops/ops.h"
 #include "runtime/ggml_plan.h"
+#include "runtime/notes.h"
+#include "runtime/placer.h"
 
 namespace qn {
 namespace cuda {
@@ -30,7 +31,7 @@ class Engine {
 public:
     // `devices` ends with the CPU.
     Engine(const std::vector<const Device*>& devices, qn_kernels kernels, int n_threads,
-           decltype(Tiers::device_of) device_of);
+           DeviceOfWeight device_of);
 
     // The name of the tuned tier that the device has in this build, or "".
     static const char* tuned_name(const Device& device);
@@ -64,6 +65,7 @@ private:
     };
 
     int n_threads_;
+    DeviceOfWeight device_of_;
     std::unique_ptr<ggml_threadpool, FreeThreadPool> thread_pool_;
     Backends backends_;
     std::vector<std::unique_ptr<Tier>> owned_tiers_;

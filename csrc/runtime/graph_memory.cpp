@@ -5,7 +5,7 @@
 namespace qn {
 namespace {
 
-constexpr size_t kWorkspaceAlignment = 256;
+constexpr size_t kWorkspaceAlignment = 256, kMaxSlack = 32 << 20;
 
 std::vector<Tensor> inputs_on(const Builder& builder, const Device& device) {
     std::vector<Tensor> tensors;
@@ -18,6 +18,9 @@ std::vector<Tensor> inputs_on(const Builder& builder, const Device& device) {
 }  // namespace
 
 void GraphMemory::place_leaves(Builder& builder) {
+    const auto with_slack = [&](size_t bytes) {
+        return bytes + (grows_ahead_ ? std::min(bytes, kMaxSlack) : 0);
+    };
     std::map<const Device*, void*> workspaces;
     for (const Backend& backend : backends_) {
         const Device& device = *backend.device;
@@ -32,7 +35,7 @@ void GraphMemory::place_leaves(Builder& builder) {
         Buffer& buffer = leaves_[&device];
         if (bytes > buffer.size()) {
             forget_graphs();
-            buffer.reserve(device, type, grows_ahead_ ? 2 * bytes : bytes,
+            buffer.reserve(device, type, with_slack(bytes),
                            join("a micro-batch of ", builder.step().n_rows, " tokens"));
         }
         ggml_backend_buffer_reset(buffer.get());
@@ -43,8 +46,8 @@ void GraphMemory::place_leaves(Builder& builder) {
         Buffer& image = images_[&device];
         if (!device.is_cpu() && input_bytes > image.size()) {
             forget_graphs();
-            image.reserve(cpu_device(), staging_type(device),
-                          grows_ahead_ ? 2 * input_bytes : input_bytes, "a step's inputs");
+            image.reserve(cpu_device(), staging_type(device), with_slack(input_bytes),
+                          "a step's inputs");
         }
     }
     for (Builder::Node& node : builder.nodes())

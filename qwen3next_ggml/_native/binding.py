@@ -53,8 +53,7 @@ def lib() -> Any:
 
 def _load() -> list[Any]:
     ours, llama = library.find_library(), library.find_llama()
-    header = (ours.parent / library.HEADER).read_text(encoding="utf-8")
-    declarations = header.split("/* BEGIN DECLARATIONS */")[1].split("/* END DECLARATIONS */")[0]
+    headers = [(ours.parent / name).read_text(encoding="utf-8") for name in library.HEADERS]
     flags = 0
     if sys.platform == "win32":
         flags = 0x1100  # LOAD_LIBRARY_SEARCH_DEFAULT_DIRS | LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR
@@ -64,7 +63,8 @@ def _load() -> list[Any]:
         libraries = [ffi.dlopen(str(path), flags) for path in (llama, ours)]
     except OSError as error:
         raise Error(f"The native library does not load: {error}") from None
-    ffi.cdef(declarations)
+    for header in headers:
+        ffi.cdef(header.split("/* BEGIN DECLARATIONS */")[1].split("/* END DECLARATIONS */")[0])
     if sys.platform == "linux":
         _end_threads_before_forks(llama)
     return libraries

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from ..errors import Error
 
-HEADER = "qwen3next.h"
+HEADERS = ("qwen3next.h", "qwen3next_delta.h")
 
 
 def find_library() -> Path:
-    """Our library. Its header lies beside it."""
+    """Our library. Its headers lie beside it."""
     searched = []
     for folder in _folders():
         library = _find(folder, "qwen3next")
-        if library and (folder / HEADER).is_file():
+        if library and all((folder / name).is_file() for name in HEADERS):
             return library
         searched.append(str(folder))
     raise Error(

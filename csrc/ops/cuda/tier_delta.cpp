@@ -103,13 +103,11 @@ Tensor CudaTier::delta_net(Builder& builder, const DeltaNet& op) {
             }
         }
     };
-    AsProgramOp as_program_op;
+    Describe describe;
     if (sets.back().is_plain)
-        as_program_op = [=](Tensor y, ProgramOp& out) {
-            out.what = net_args(op, sets[0], table, y);
-        };
+        describe = [=](Tensor y) { return ProgramOp{net_args(op, sets[0], table, y)}; };
     return builder.kernel(GGML_TYPE_F32, {op.z->ne[0], op.z->ne[1]},
-                          {op.qkv, op.z, op.gates, table}, run, workspace, as_program_op);
+                          {op.qkv, op.z, op.gates, table}, run, workspace, describe);
 }
 
 Tensor CudaTier::commit(Builder& builder, const Commit& op) {

@@ -59,7 +59,7 @@ std::vector<Tensor> project(Builder& b, Tensor x, const Norm& norm,
         GGML_TYPE_F32, {alone ? weights[0]->ne[1] : offsets.back(), x->ne[1]}, {x, residual},
         [=](const Call& c) { launch_projection(describe(c.out), c.workspace, c.stream); },
         projection_workspace(describe(nullptr)),
-        [=](Tensor out, ProgramOp& op) { op.what = describe(out); });
+        [=](Tensor out) { return ProgramOp{describe(out)}; });
     if (alone) return {y};
     std::vector<Tensor> results;
     for (size_t i = 0; i < weights.size(); ++i) {
@@ -87,8 +87,7 @@ Tensor CudaTier::gated_project(Builder& b, const GatedProject& op) {
     return b.kernel(
         GGML_TYPE_F32, {op.gate->ne[1], op.x->ne[1]}, {op.x},
         [=](const Call& c) { launch_gated(describe(c.out), c.workspace, c.stream); },
-        gated_workspace(describe(nullptr)),
-        [=](Tensor out, ProgramOp& gated) { gated.what = describe(out); });
+        gated_workspace(describe(nullptr)), [=](Tensor out) { return ProgramOp{describe(out)}; });
 }
 
 Tensor CudaTier::project_add(Builder& b, const ProjectAdd& op) {
@@ -134,14 +133,14 @@ Tensor CudaTier::experts(Builder& b, const Experts& op) {
         {op.x, op.routing.logits, op.routing.shared_logit, b.if_uploaded(op.routed.gate),
          b.if_uploaded(op.routed.up)},
         [=](const Call& c) { launch_experts_up(describe(nullptr), c.workspace, c.stream); },
-        workspace, [=](Tensor, ProgramOp& up) { up.what = ExpertsUp{describe(nullptr)}; });
+        workspace, [=](Tensor) { return ProgramOp{ExpertsUp{describe(nullptr)}}; });
     b.phase("experts_down");
     return b.kernel(
         GGML_TYPE_F32, {op.x->ne[0], op.x->ne[1]},
         {first, op.routing.logits, op.routing.shared_logit, op.residual,
          b.if_uploaded(op.routed.down)},
         [=](const Call& c) { launch_experts_down(describe(c.out), c.workspace, c.stream); },
-        workspace, [=](Tensor out, ProgramOp& down) { down.what = ExpertsDown{describe(out)}; });
+        workspace, [=](Tensor out) { return ProgramOp{ExpertsDown{describe(out)}}; });
 }
 
 Tensor CudaTier::swiglu(Builder& b, const Swiglu& op) {

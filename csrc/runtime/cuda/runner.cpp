@@ -157,8 +157,8 @@ private:
         const Lane& lane = lanes_.at(leg.segment.device);
         if (!lane.exchange || !leg.capturable || builder_->step().n_rows > 1) return 0;
         std::vector<ProgramOp> ops;
-        for (size_t i = first; i < leg.nodes.size() && leg.nodes[i]->as_program_op; ++i)
-            leg.nodes[i]->as_program_op(leg.nodes[i]->tensor, ops.emplace_back());
+        for (size_t i = first; i < leg.nodes.size() && leg.nodes[i]->describe; ++i)
+            ops.push_back(std::any_cast<ProgramOp>(leg.nodes[i]->describe(leg.nodes[i]->tensor)));
         const size_t count = launch_program(ops, *lane.exchange, next_stamp(leg), stream);
         for (size_t i = first; i < first + count; ++i) leg.phases.push_back(leg.nodes[i]->phase);
         count_launches(*leg.nodes[first], count > 0);

@@ -137,7 +137,7 @@ def main() -> int:
     results = args.root / "docs" / "results"
     for source in args.new:
         add(source, results)
-    pages = [args.root / "README.md", *sorted(args.root.glob("docs/*.md"))]
+    pages = [args.root / "README.md", *sorted(args.root.glob("docs/**/*.md"))]
     stale = [page for page in pages if update(page, results, args.check)]
     for page in stale:
         print(f"{page.name} {'is out of date' if args.check else 'was updated'}", file=sys.stderr)

@@ -1,5 +1,5 @@
 // A lone token's ops, many of them in one kernel. Plain C++: it can be included without CUDA's
-// headers. docs/cuda.md has the design.
+// headers. docs/internals/cuda.md has the design.
 #pragma once
 
 #include <memory>

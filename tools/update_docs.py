@@ -7,21 +7,20 @@
     <!-- plot: cuda.jsonl -->                   redraws the picture that the next line shows
     ![Speed on one GPU](docs/cuda.png)
 
-`brief` among the words leaves out a table's settings, commands and hardware.
+`brief` among the words leaves out a table's settings, commands and hardware. A table's rows come
+from one kind of `bench -o jsonl`: plain, `--spec-type`, `--serve`, `--op` or `--backward`.
 """
 
 import argparse
-import itertools
 import json
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from qwen3next_ggml.bench import delta_rule, plot, training
+from qwen3next_ggml.bench import delta_rule, plot, serving, speculation, training
 from qwen3next_ggml.bench.comparison import Series
 from qwen3next_ggml.bench.fields import HEADINGS, OURS, PEER, Row, size_text
-from qwen3next_ggml.bench.profile import profile_markdown
 from qwen3next_ggml.bench.readers import speed_of
 from qwen3next_ggml.bench.records import json_rows
 from qwen3next_ggml.bench.tables import peer_cells, setting_text, test_of, traffic_text
@@ -30,7 +29,9 @@ from qwen3next_ggml.errors import Error
 
 TABLE = re.compile(r"^(<!-- results: (.*?) -->\n).*?^(<!-- end results -->)", re.M | re.S)
 PLOT = re.compile(r"^<!-- plot: (.*) -->\n!\[(.*)\]\((.*)\)", re.M)
-SETTINGS = ("kernels", "n_threads", "n_cpu_moe", "n_ctx", "type_k", "n_seqs")
+SETTINGS = ("devices", "kernels", "n_threads", "n_cpu_moe", "n_ctx", "type_k")
+
+Cells = dict[str, str]
 
 
 def read(path: Path) -> list[Row]:
@@ -46,14 +47,12 @@ def select(folder: Path, words: Sequence[str]) -> list[Row]:
     return rows
 
 
-def speed_table(rows: Sequence[Row], brief: bool) -> str:
-    ours = [row for row in rows if row["engine"] == OURS]
-    varied = [name for name in SETTINGS if len({row[name] for row in ours}) > 1]
+def speed_cells(rows: Sequence[Row], brief: bool) -> list[Cells]:
+    varied = [name for name in SETTINGS if len({row.get(name) for row in rows}) > 1]
+    varied += ["n_seqs"] * any(row["n_seqs"] > 1 for row in rows)
     table = []
-    for row in ours:
-        model = re.sub(r"(-\d+-of-\d+)?\.gguf$", "", row["model_filename"])
-        cells = {"model": model} if len({row["model_filename"] for row in ours}) > 1 else {}
-        cells |= {HEADINGS.get(name, name): setting_text(name, row[name]) for name in varied}
+    for row in rows:
+        cells = {HEADINGS.get(name, name): setting_text(name, row[name]) for name in varied}
         cells |= {"test": test_of(row), "t/s": str(speed_of(row)), **peer_cells(row)}
         if brief:
             del cells["llama.cpp's settings"]
@@ -61,8 +60,28 @@ def speed_table(rows: Sequence[Row], brief: bool) -> str:
             cells["our -ub"] = str(row["n_ubatch"]) if row["n_prompt"] else ""
             cells["our GB/s"] = traffic_text(row)
         table.append(cells)
-    used = [name for name in table[0] if any(cells[name] for cells in table)]
-    return markdown_table([{name: cells[name] for name in used} for cells in table])
+    return table
+
+
+def with_models(rows: Sequence[Row], table: list[Cells]) -> list[Cells]:
+    """Adds a column that names them, if there are several."""
+    names = [re.sub(r"(-\d+-of-\d+)?\.gguf$", "", row["model_filename"]) for row in rows]
+    if len(set(names)) == 1:
+        return table
+    return [{"model": name} | cells for name, cells in zip(names, table, strict=True)]
+
+
+def cells_of(rows: Sequence[Row], brief: bool) -> list[Cells]:
+    if "engine" in rows[0]:
+        ours = [row for row in rows if row["engine"] == OURS]
+        return with_models(ours, speed_cells(ours, brief))
+    if "draft" in rows[0]:
+        return with_models(rows, [speculation.cells(row) for row in rows])
+    if "server" in rows[0]:
+        return [serving.cells(row) for row in rows]
+    if "backward_ms" in rows[0]:
+        return [training.training_cells(row) for row in rows]
+    return [delta_rule.op_cells(row) for row in rows]
 
 
 def provenance(rows: Sequence[Row]) -> str:
@@ -76,19 +95,15 @@ def provenance(rows: Sequence[Row]) -> str:
             kind = "synthetic " if row["synthetic"] else ""
             facts.append(f"{kind}{row['model_type']} ({size_text(row['model_size'])})")
     commands = "\n".join(dict.fromkeys(row["command"] for row in rows))
-    return f"\n{'; '.join(filter(None, dict.fromkeys(facts)))}:\n\n```sh\n{commands}\n```\n"
+    caption = "; ".join(filter(None, dict.fromkeys(facts)))  # a server's client knows none
+    return (f"\n{caption}:\n" if caption else "") + f"\n```sh\n{commands}\n```\n"
 
 
 def render(rows: Sequence[Row], brief: bool) -> str:
-    if "avg_ts" in rows[0]:
-        text = speed_table(rows, brief)
-    elif "backward_ms" in rows[0]:
-        text = markdown_table([training.training_cells(row) for row in rows])
-    elif "implementation" in rows[0]:
-        text = markdown_table([delta_rule.op_cells(row) for row in rows])
-    else:
-        tests = itertools.groupby(rows, lambda row: (row["test"], row["unprofiled_ts"]))
-        text = "\n".join(profile_markdown(list(ops)) for _, ops in tests)
+    table = cells_of(rows, brief)
+    columns = dict.fromkeys(name for cells in table for name in cells)
+    used = [name for name in columns if any(cells.get(name) for cells in table)]
+    text = markdown_table([{name: cells.get(name, "") for name in used} for cells in table])
     return text if brief else text + provenance(rows)
 
 

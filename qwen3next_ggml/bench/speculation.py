@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._engine import placement
 from .._engine.reply import Reply
 from .._text.prompts import Prompt
 from ..model import Model
@@ -23,7 +24,8 @@ from .writers import Layout, Writer
 log = logging.getLogger(__name__)
 
 FIELDS: dict[str, type[Any]] = {
-    **dict.fromkeys(["model_filename", "devices", "kernels", "draft", "test_time"], str),
+    **dict.fromkeys(["model_filename", "devices", "device_info", "kernels"], str),
+    **dict.fromkeys(["draft", "test_time"], str),
     **dict.fromkeys(["n_threads", "n_seqs", "n_prompt", "n_gen", "drafted", "accepted"], int),
     **dict.fromkeys(["imposed_length", "tokens_per_step", "avg_ts", "stddev_ts"], float),
     **dict.fromkeys(["plain_ts", "plain_stddev_ts", "prompt_ts", "plain_prompt_ts"], float),
@@ -55,9 +57,11 @@ def run(case: Case, drafting: Drafting, effort: Effort) -> Row:
     timings = [reply.timings for reply in drafted.replies]
     decoded = sum(each.generated_tokens - 1 for each in timings)
     accepted = sum(each.accepted_tokens for each in timings)
+    hardware = [d.description for d in placement.devices() if d.name in devices.split(",")]
     return {
         "model_filename": Path(case.model).name,
         "devices": devices,
+        "device_info": "; ".join(hardware),
         "kernels": case.kernels,
         "draft": drafting.kind,
         "test_time": datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),

@@ -1,4 +1,8 @@
-"""Result rows for tests. llama_bench/ holds five runs of llama-bench, one in each format."""
+"""Result rows for tests.
+
+llama_bench/ holds five runs of llama-bench, one in each format, and released.jsonl a run of
+`bench --peer` in release 0.1.0.
+"""
 
 import json
 from pathlib import Path

@@ -32,6 +32,14 @@ def test_every_format_matches_markdown(capsys, form):
         assert all(cells[RATIO].endswith("within noise") for cells in table_rows(out))
 
 
+def test_results_of_the_first_release_still_open(capsys):
+    assert main(["compare", str(LLAMA_BENCH.parent / "released.jsonl")]) == 0
+    assert [(cells["test"], cells[RATIO]) for cells in table_rows(capsys.readouterr().out)] == [
+        ("pp512", "2.87x (2.46 to 3.35)"),
+        ("tg128", "1.52x (1.33 to 1.74)"),
+    ]
+
+
 def test_rows_match_by_settings_not_by_order(compare):
     base = [row(n_threads=1), row(n_threads=2, avg_ts=150), row(n_threads=8)]
     new = [row(n_threads=2, avg_ts=450), row(n_threads=1, avg_ts=200), row(n_prompt=99)]

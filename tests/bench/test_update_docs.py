@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from qwen3next_ggml.bench import serving, speculation
 from qwen3next_ggml.bench.fields import FIELDS
 
 from .results import llama_bench_row, table_rows, write_jsonl
@@ -46,6 +47,26 @@ def test_tables_and_plots_follow_the_results(tmp_path):
     assert "stale" not in text
     assert "/home/me" not in (tmp_path / "docs/results/run.jsonl").read_text()
     assert (tmp_path / "docs/speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def rendered(folder, *rows):
+    (folder / "README.md").write_text("<!-- results: run.jsonl -->\n<!-- end results -->\n")
+    assert update_docs(write_jsonl(folder / "run.jsonl", *rows), "--root", folder) == 0
+    return (folder / "README.md").read_text(encoding="utf-8")
+
+
+def test_speculation_is_shown_with_its_models_and_hardware(tmp_path):
+    row = dict.fromkeys(speculation.FIELDS, 2) | {"draft": "mtp", "avg_ts": 5, "command": "bench"}
+    rows = [row | {"model_filename": name, "device_info": "A GPU"} for name in ("a.gguf", "b.gguf")]
+    text = rendered(tmp_path, *rows)
+    assert [(r["model"], r["gain"]) for r in table_rows(text)] == [("a", "2.50x"), ("b", "2.50x")]
+    assert "(imposed)" in text and "A GPU:" in text
+
+
+def test_a_column_that_only_some_rows_have_is_kept(tmp_path):
+    row = dict.fromkeys(serving.FIELDS, 2) | {"server": "ours", "command": "bench --serve"}
+    text = rendered(tmp_path, row | {"n_long_prompt": 0}, row)
+    assert [cells["long prompt ms"] for cells in table_rows(text)] == ["", "2"]
 
 
 def test_the_projects_tables_are_up_to_date():

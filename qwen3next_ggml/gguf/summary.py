@@ -141,10 +141,18 @@ def _memory(model: ModelFiles, shapes: Shapes | None, n_ctx: int) -> Memory:
     weights = sum(tensor.size for tensor in model.tensors.values())
     if shapes is None:
         return Memory(n_ctx, weights, None, None, None)
-    attention_layers = _attention_layers(shapes)
+    kv_cache, state = n_ctx * kv_bytes_per_token(shapes), state_bytes(shapes)
+    return Memory(n_ctx, weights, kv_cache, state, weights + kv_cache + state)
+
+
+def kv_bytes_per_token(shapes: Shapes) -> int:
+    """In F16."""
     keys_and_values = 2 * shapes.kv_heads * shapes.head_width
-    kv_cache = 2 * attention_layers * n_ctx * keys_and_values  # in F16
+    return 2 * _attention_layers(shapes) * keys_and_values
+
+
+def state_bytes(shapes: Shapes) -> int:
+    """One sequence's, in F32."""
     rule = shapes.state_width * shapes.value_width
     conv = (shapes.conv_kernel - 1) * shapes.conv_channels
-    state = 4 * (shapes.layers - attention_layers) * (rule + conv)  # in F32
-    return Memory(n_ctx, weights, kv_cache, state, weights + kv_cache + state)
+    return 4 * (shapes.layers - _attention_layers(shapes)) * (rule + conv)

@@ -177,7 +177,7 @@ class Model(TextSource):
         **options: "Unpack[Options]",
     ) -> Iterator[tuple[int, Reply | Exception]]:
         """Yields each prompt's index as it finishes, with its reply or its error."""
-        generations, errors = self._batch(prompts, options)
+        generations, errors = self._batch(_listed(prompts), options)
         results = run_batch(self._scheduler, generations, self._completion, self._width(n_parallel))
         return (result for part in (errors.items(), results) for result in part)
 
@@ -189,9 +189,11 @@ class Model(TextSource):
         **options: "Unpack[Options]",
     ) -> list[Reply]:
         """As `generate` for each prompt. What it raises has the finished ones as `replies`."""
-        generations, errors = self._batch(prompts, options)
-        width, count = self._width(n_parallel), len(generations) + len(errors)
+        prompts = _listed(prompts)
+        generations: dict[int, Generation] = {}
         try:
+            width = self._width(n_parallel)
+            generations, errors = self._batch(prompts, options)
             if not errors:
                 results = run_batch(self._scheduler, generations, self._completion, width)
                 with contextlib.closing(results):
@@ -199,7 +201,7 @@ class Model(TextSource):
             if errors:
                 raise of_prompt(min(errors), errors[min(errors)])
         except BaseException as error:
-            replies = finished_replies(generations, count)
+            replies = finished_replies(generations, len(prompts))
             error.replies = replies  # type: ignore[attr-defined]
             raise
         return [generation.reply() for generation in generations.values()]
@@ -241,10 +243,8 @@ class Model(TextSource):
         return min(checks.integer("n_parallel", n_parallel, 1), MAX_PARALLEL)
 
     def _batch(
-        self, prompts: Iterable[Prompt], options: Options
+        self, prompts: list[Prompt], options: Options
     ) -> tuple[dict[int, Generation], dict[int, Exception]]:
-        if isinstance(prompts, str):
-            raise TypeError("prompts must be a list of prompts, not one string")
         check_names(options, Options)
         generations: dict[int, Generation] = {}
         errors: dict[int, Exception] = {}
@@ -288,6 +288,12 @@ def _override(
     if type_v is not None:
         options = replace(options, type_v=checks.choice("type_v", type_v, KV_TYPES))
     return options
+
+
+def _listed(prompts: Iterable[Prompt]) -> list[Prompt]:
+    if isinstance(prompts, str):
+        raise TypeError("prompts must be a list of prompts, not one string")
+    return list(prompts)
 
 
 def _checkpoint_budget(checkpoint_bytes: int) -> int:

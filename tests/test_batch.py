@@ -105,3 +105,13 @@ def test_ctrl_c_keeps_the_finished_replies(model, monkeypatch):
     with pytest.raises(KeyboardInterrupt) as raised:
         model.generate_batch([[1], [3], [2]], n_parallel=1, max_tokens=2, ignore_eos=True)
     assert [reply and len(reply.tokens) for reply in raised.value.replies] == [2, None, 2]
+
+
+def test_ctrl_c_while_prompts_are_checked_has_replies_too(model):
+    class Interrupting(list):
+        def __iter__(self):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as raised:
+        model.generate_batch([[1], Interrupting([2])])
+    assert raised.value.replies == [None, None]

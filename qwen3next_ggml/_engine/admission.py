@@ -37,9 +37,10 @@ class Admission:
         """The next step's. It waits for owners that are about to digest, or it would lose them."""
         ready = []
         for request in self.running:
+            is_held = request.is_held  # first, as an owner that ends it lets go afterwards
             if request.is_over or not request.caller.is_present:
                 continue
-            if request.is_held:
+            if is_held:
                 return []
             if not request.has_report:
                 ready.append(request)
@@ -47,7 +48,8 @@ class Admission:
             # A step has one pair of KV types. The request that ran least recently chooses it.
             types = min(ready, key=lambda request: request.last_step).limits.types
             ready = [request for request in ready if request.limits.types == types]
-            del ready[max(request.width or self._n_parallel for request in ready) :]
+            if len(ready) > self._n_parallel:
+                del ready[max(self._n_parallel, *(request.width for request in ready)) :]
         return ready
 
     def admit(self) -> bool:
@@ -61,7 +63,7 @@ class Admission:
             if request.is_over or request in self.running:
                 self._drop(request)
             elif request.caller.is_present:
-                width = request.width or self._n_parallel
+                width = max(request.width, self._n_parallel)
                 if self._full_at is not None or len(active) + len(deferred) >= width:
                     break
                 if self._try_to_start(request, active, deferred):

@@ -62,10 +62,13 @@ class Branch:
         self.replace(self._context.open(self.limits.types), [], ())
 
     def add_checkpoint(self, *, parked: bool, is_fork: bool = False) -> None:
-        position = len(self.tokens)
-        self.checkpoints = with_room(self.checkpoints, self.limits.n_checkpoints, position)
+        self.keep_fewer_checkpoints(self.limits.n_checkpoints)
         copy = self._fork(self.sequence, parked=parked)
-        self.checkpoints = (*self.checkpoints, Checkpoint(position, copy, is_fork))
+        self.checkpoints = (*self.checkpoints, Checkpoint(len(self.tokens), copy, is_fork))
+
+    def keep_fewer_checkpoints(self, than: int) -> None:
+        needed = (self.landmarks.system, self.landmarks.turn, self.landmarks.reply)
+        self.checkpoints = with_room(self.checkpoints, than, len(self.tokens), needed)
 
     def sync(self) -> None:
         """Forgets the tokens that the sequence has lost, to a failed step or as wrong drafts."""

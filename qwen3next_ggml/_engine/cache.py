@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._native import Context, OutOfMemoryError, Sequence
 from .branch import Branch, Limits, common_prefix
-from .checkpoints import up_to, with_room
+from .checkpoints import up_to
 from .marks import Landmarks
 
 MAX_BRANCHES = 256  # bounds a search; a real model's budget holds fewer
@@ -49,8 +49,7 @@ class PrefixCache:
             earlier = up_to(branch.checkpoints, common)
             on_path.update(checkpoint.sequence for checkpoint in earlier)
             longest = max(longest, common)
-            old = branch.landmarks
-            is_next = common >= old.reply or (0 < old.turn <= common and marks.turn > old.turn)
+            is_next = common == len(branch.tokens) or marks.follow(branch.landmarks, common)
             if is_next and branch not in busy:
                 match = Match(branch.reachable(common), True, common, branch)
             else:
@@ -125,8 +124,8 @@ class PrefixCache:
     def _evict(self, busy: Collection[Branch]) -> bool:
         """Drops the least recently used idle branch. The last one goes a checkpoint at a time."""
         idle = self._idle(busy)
-        if len(idle) == 1 and (checkpoints := idle[0].checkpoints):
-            idle[0].checkpoints = with_room(checkpoints, len(checkpoints), len(idle[0].tokens))
+        if len(idle) == 1 and idle[0].checkpoints:
+            idle[0].keep_fewer_checkpoints(len(idle[0].checkpoints))
         elif idle:
             idle[0].clear()  # a finished request may still refer to it
             del self._branches[idle[0]]

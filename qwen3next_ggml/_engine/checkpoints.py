@@ -23,13 +23,18 @@ def up_to(checkpoints: Checkpoints, position: int) -> Checkpoints:
     return checkpoints[: bisect.bisect_right(checkpoints, position, key=lambda c: c.position)]
 
 
-def with_room(checkpoints: Checkpoints, capacity: int, newest: int) -> Checkpoints:
-    """Fewer than `capacity` of them: the recent ones, and the others spread as evenly as may be."""
+def with_room(
+    checkpoints: Checkpoints, capacity: int, newest: int, needed: Collection[int] = ()
+) -> Checkpoints:
+    """Fewer than `capacity`: the recent, then forks and the `needed`, then an even spread."""
     kept = list(checkpoints)
     while len(kept) >= capacity:
         positions = [0, *(checkpoint.position for checkpoint in kept), newest]
-        gaps = [positions[i + 2] - positions[i] for i in range(len(kept))]
-        candidates = gaps[: len(kept) - min(RECENT - 1, capacity // 2)]
+        losses = [
+            (each.is_fork or each.position in needed, positions[i + 2] - positions[i])
+            for i, each in enumerate(kept)
+        ]
+        candidates = losses[: len(kept) - min(RECENT - 1, capacity // 2)]
         del kept[candidates.index(min(candidates))]
     return tuple(kept)
 

@@ -11,6 +11,8 @@ WORTH_A_CHECKPOINT = 32
 
 # A message this long gets a mark so far before its end, where edits tend to be.
 LONG_MESSAGE, MESSAGE_TAIL = 600, 128
+LONG_QUESTIONS = 3  # the last so many, as each mark ends a step
+TEXT_TAIL = 7  # of a text without messages, whose last word may yet be tokenised another way
 
 # A chat this short is cheap to read again, so with its own state it holds six at most.
 SHORT_CHAT, SHORT_CHAT_MARKS = 1000, 5
@@ -34,12 +36,22 @@ class Landmarks(NamedTuple):
         ranked = [mark for mark in dict.fromkeys((*wanted, *self.tails, resumed)) if mark]
         return set(ranked[:SHORT_CHAT_MARKS] if self.last_token < SHORT_CHAT else ranked)
 
+    def follow(self, old: "Landmarks", common: int) -> bool:
+        """Whether this prompt outdates an old one, with which it has `common` tokens.
+
+        A new question rewrites a run of tool calls. But it may be a request for a title, after
+        which the run goes on, so a long one is kept.
+        """
+        rewrites = 0 < old.turn <= common and self.turn > old.turn
+        return common >= old.reply or (rewrites and old.last_token < SHORT_CHAT)
+
 
 def find_landmarks(tokens: list[int], describe: Callable[[int], TokenInfo]) -> Landmarks:
     last_token = len(tokens) - 1
     starts = _message_starts(tokens, describe)
     if not starts:
-        return Landmarks(reply=last_token, last_token=last_token)
+        tails = (last_token - TEXT_TAIL,) if len(tokens) >= LONG_MESSAGE else ()
+        return Landmarks(reply=last_token, last_token=last_token, tails=tails)
 
     def is_users(start: int) -> bool:
         header = b"".join(describe(t).data for t in tokens[start + 1 : start + _HEADER_TOKENS])
@@ -48,14 +60,16 @@ def find_landmarks(tokens: list[int], describe: Callable[[int], TokenInfo]) -> L
 
     messages = list(itertools.pairwise([0, *starts]))
     question = next((m for m in reversed(messages) if is_users(m[0])), messages[0])
-    long = [end for start, end in (question, messages[0]) if end - start >= LONG_MESSAGE]
+    long = [(start, end) for start, end in messages if end - start >= LONG_MESSAGE]
+    questions = [end for start, end in long if start and is_users(start)]
+    ends = [*questions[-LONG_QUESTIONS:], *(end for start, end in long if not start)]
     return Landmarks(
         reply=starts[-1],
         turn=question[1],
         system=starts[0],
         last_token=last_token,
         last_message=messages[-1][0],
-        tails=tuple(end - MESSAGE_TAIL for end in long),
+        tails=tuple(end - MESSAGE_TAIL for end in ends),
     )
 
 

@@ -29,7 +29,7 @@ class Request(abc.ABC):
         self.end = self.prompt_end = end
         self.limits = limits
         self.pinned = pinned
-        self.width = 0  # how many may run beside it, if not as many as the model allows
+        self.width = 0  # how many may run beside it, if more than the model allows
         self.marks: Collection[int] = ()  # where it takes checkpoints
         self.forks: Collection[int] = ()  # those that other prompts are known to need
         self.last_mark = 0  # where it last took one, or found no room to

@@ -17,6 +17,7 @@ _T = TypeVar("_T")
 
 SHORT_SPAN = MAX_DRAFTS + 1  # takes the kernels of decoding
 MAX_ROWS = 1 << 15  # in a native step
+OLDEST_FIRST = 4  # in one step of so many, or a flow of short prompts would starve a long one
 
 
 class _Member(NamedTuple):
@@ -35,6 +36,7 @@ class Scheduler:
         self.cache = cache
         self.queue = Admission(context, cache, n_parallel)
         self._piece_tokens = piece_tokens
+        self._n_prompt_steps = 0
         self._turns = Turns()
         self._in_flight: tuple[list[_Member], list[SpanResult]] | None = None
 
@@ -72,7 +74,7 @@ class Scheduler:
         try:
             for request in requests:
                 self.submit(request, caller)
-            self.run(caller, lambda _: all(request.is_done for request in requests))
+            self.run(caller, lambda _: all(each.is_done or each.error for each in requests))
         except BaseException:
             for request in requests:
                 request.cancel()
@@ -92,7 +94,12 @@ class Scheduler:
             self.context.collect()
             return result
 
-        return self._turns.alone(tidily)
+        if not self._turns.is_mine():
+            return self._turns.alone(tidily)
+        # A finalizer or a signal handler has broken into this thread's turn, which will go on.
+        if self._in_flight and self._in_flight[1][0].evaluated:
+            self._land()
+        return work()
 
     def settle(self) -> None:
         """Waits for the step under way, and retires the requests that are over."""
@@ -161,7 +168,9 @@ class Scheduler:
         if len(short) == len(ready):
             return members
         prompts = [request for request in ready if request not in short]
-        prompts.sort(key=lambda request: request.end - len(request.branch.tokens))
+        self._n_prompt_steps += 1
+        if self._n_prompt_steps % OLDEST_FIRST:
+            prompts.sort(key=lambda request: request.end - len(request.branch.tokens))
         budget = min(prompts[0].limits.n_ubatch, MAX_ROWS)
         if any(request.end > request.prompt_end for request in short):
             budget = min(budget, self._piece_tokens)
@@ -197,8 +206,7 @@ class Scheduler:
         self._land()
 
     def _land(self) -> None:
-        assert self._in_flight
-        for (request, position, span), result in zip(*self._in_flight, strict=True):
+        for (request, position, span), result in zip(*self._in_flight or (), strict=True):
             try:
                 if result.evaluated:
                     request.land(position, span, result, self.context)

@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
+from ..errors import Error
+
 if TYPE_CHECKING:
     from .requests import Request
 
@@ -36,8 +38,13 @@ class Turns:
         self._is_contended = False
         _all.add(self)
 
+    def is_mine(self) -> bool:
+        return self._lock._is_owned()  # type: ignore[attr-defined, no-any-return]
+
     def attend(self, caller: Caller, until: Callable[[], bool], step: Callable[[], bool]) -> None:
         """Runs `step`, or waits for others' steps. It returns whether it changed anything."""
+        if self.is_mine():
+            raise Error("A signal handler or a finalizer cannot run the model within its step.")
         try:
             self._present[caller], caller.is_present = threading.get_ident(), True
             while not until():

@@ -1,6 +1,7 @@
 """A model's sequences, and the steps that advance them."""
 
 import collections
+import contextlib
 import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -80,8 +81,10 @@ class Context(Handle):
     def collect(self) -> None:
         """Frees the sequences that have been dropped."""
         while self._dropped:
-            self._lib.qn_sequence_close(self._pointer, self._dropped[0][0])
-            self._dropped.popleft()
+            sequence = self._dropped[0]
+            self._lib.qn_sequence_close(self._pointer, sequence[0])
+            with contextlib.suppress(ValueError):  # if a finalizer has collected meanwhile
+                self._dropped.remove(sequence)
 
     def open(self, types: KvTypes = ("f16", "f16")) -> Sequence:
         return self._make(self._lib.qn_sequence_open, enum("KV", types[0]), enum("KV", types[1]))

@@ -1,5 +1,6 @@
 """What the prefix cache saves, and what it costs."""
 
+import gc
 import random
 import string
 import tracemalloc
@@ -7,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from qwen3next_ggml._engine import cache
 from qwen3next_ggml._engine.branch import common_prefix
-from qwen3next_ggml._engine.cache import MAX_BRANCHES
 
 from ..models import random_tokens
 from ..sessions import assistant, user
@@ -84,24 +85,55 @@ def test_a_fork_inside_a_message_is_learnt_and_kept(open_tiny):
     assert ask("4").evaluated_tokens < 40
 
 
-@pytest.mark.parametrize("role", [user, system])
-def test_a_letter_added_to_a_long_message_costs_its_tail(open_tiny, role):
-    model, after = open_tiny(), [] if role is user else [user("hi")]
+@pytest.mark.parametrize(("role", "after"), [(user, 0), (user, 2), (system, 1)])
+def test_a_letter_added_to_a_long_message_costs_its_tail(open_tiny, role, after):
+    model, after = open_tiny(), [user("hi"), assistant("ho")][:after][::-1]
     model.chat([role(words(1900, 0)), *after], **OPTIONS)
     timings = model.chat([role(words(1900, 0) + "s"), *after], **OPTIONS).timings
     assert timings.evaluated_tokens < 200
 
 
-def test_a_turn_after_tool_calls_costs_what_the_template_changed(open_tiny):
-    model, chat = open_tiny(), [system(words(100, 0)), user(words(200, 1))]
+def test_a_long_text_may_have_its_last_word_tokenised_anew(open_tiny):
+    model, text = open_tiny(), random_tokens(700)
+    model.generate(text, max_tokens=1)
+    assert model.generate([*text[:-3], 1, 2], max_tokens=1).timings.evaluated_tokens < 10
+
+
+def test_an_interrupted_prompt_resumes_where_it_was(open_tiny):
+    def interrupt(stage, done, total):
+        if (done, total) == (128, 300):
+            raise KeyboardInterrupt
+
+    model, prompt = open_tiny(n_ubatch=64, progress=interrupt), random_tokens(300)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(prompt, max_tokens=1)
+    assert model.generate(prompt, max_tokens=1).timings.cached_tokens == 128
+
+
+def tool_call(result):
+    return [assistant("call") | {"reasoning_content": "why"}, {"role": "tool", "content": result}]
+
+
+def test_a_request_for_a_title_leaves_a_long_run_of_tool_calls_alone(open_tiny):
+    model, chat = open_tiny(), [user("Work."), *tool_call(words(1000, 0))]
+    model.chat(chat, **OPTIONS)
+    model.chat([*chat, user("Give this a title.")], **OPTIONS)
+    assert model.chat([*chat, *tool_call("ok")], **OPTIONS).timings.evaluated_tokens < 90
+
+
+@pytest.mark.parametrize("size", [10, 600])
+def test_a_turn_after_tool_calls_costs_what_the_template_changed(open_tiny, size):
+    room = 6 * open_tiny().info.state_bytes  # as the 27B model has by default
+    model = open_tiny(n_ctx=16384, checkpoint_bytes=room)
+    chat = [system(words(100, 0)), user(words(200, 1))]
     for call in range(14):
         before = tokens_of(model, chat)
-        assert model.chat(chat, **OPTIONS).timings.evaluated_tokens <= (90 if call else 400)
-        chat += [assistant("call") | {"reasoning_content": "why"}]
-        chat += [{"role": "tool", "content": words(10, call)}]
+        assert model.chat(chat, **OPTIONS).timings.evaluated_tokens <= (80 + size if call else 400)
+        chat += tool_call(words(size, call))
     chat += [assistant("done") | {"reasoning_content": ""}, user("thanks")]
     cached = model.chat(chat, **OPTIONS).timings.cached_tokens
     assert 0 <= common_prefix(tokens_of(model, chat), before) - cached <= len("<assistant\n")
+    assert model.chat([chat[0], user("Other work.")], **OPTIONS).timings.cached_tokens > 100
 
 
 @pytest.mark.parametrize("pinned", [False, True])
@@ -124,17 +156,20 @@ def test_the_cache_stays_within_its_budget(open_tiny, budget):
     assert budget < 1_000_000 or held_bytes(model) > budget / 3
 
 
-def test_memory_is_flat_over_many_requests(open_tiny):
+def test_memory_is_flat_over_many_requests(open_tiny, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BRANCHES", 16)
     model = open_tiny()
 
     def use(seeds):
         for seed in seeds:
             model.generate(random_tokens(5, seed), max_tokens=2, ignore_eos=True)
+        gc.collect()  # which also empties the interpreter's lists of spare objects
         return held_bytes(model), tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
     try:
-        use(range(2 * MAX_BRANCHES))
+        model.generate(list(range(model.info.n_vocab)), max_tokens=0)  # describes every token
+        use(range(300))
         early, late = use(range(1000, 1010)), use(range(2000, 2300))
     finally:
         tracemalloc.stop()

@@ -68,6 +68,74 @@ def test_a_long_prompt_is_read_while_others_decode(open_tiny):
     assert len(decoding.tokens) >= 2000 // 128
 
 
+def test_short_prompts_do_not_starve_a_long_one(open_tiny):
+    model = open_tiny(n_ubatch=32)
+    service = model.scheduler
+    service.submit(long := model.prepare(random_tokens(320), max_tokens=1))
+    for seed in range(1, 60):
+        service.submit(model.prepare(random_tokens(40, seed), max_tokens=1))
+        service.step()  # only takes note of it
+        service.step()
+    assert long.finish_reason
+
+
+def test_a_narrow_batch_runs_beside_other_requests(open_tiny):
+    model = open_tiny(n_ctx=1 << 20)
+
+    def generate():
+        with pytest.raises(ValueError, match="closed"):
+            model.generate([1], **SAMPLED)
+
+    with ThreadPoolExecutor(2) as pool:
+        endless = pool.submit(generate)
+        try:
+            while not model._scheduler.queue.running:
+                time.sleep(0.001)
+            batch = pool.submit(model.generate_batch, [[2]], n_parallel=1, max_tokens=2, **SAMPLED)
+            assert len(batch.result(timeout=30)[0].tokens) == 2
+        finally:
+            model.close()
+        endless.result()
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_finalizer_or_signal_handler_may_break_into_a_step(
+    open_tiny, monkeypatch, tmp_path, when
+):
+    model, tokens, evaluate = open_tiny(), random_tokens(20), _native.Context.eval
+    session, forgotten = model.session(), model.session()
+    forgotten.eval([1])
+
+    def handle():
+        forgotten.close()
+        session.save(tmp_path / "a")
+        with pytest.raises(qn.Error, match="signal handler"):
+            model.generate([1])
+
+    def broken_into(*arguments):
+        monkeypatch.undo()
+        if when == "before":
+            handle()
+        evaluate(*arguments)
+        if when == "after":
+            handle()
+
+    monkeypatch.setattr(_native.Context, "eval", broken_into)
+    session.eval(tokens)
+    assert_holds(model, session, tokens)
+    session.load(tmp_path / "a")
+    assert_holds(model, session, tokens if when == "after" else [])
+
+
+def test_a_callback_may_close_its_session(open_tiny):
+    model = open_tiny(
+        progress=lambda stage, done, _: (stage, done) == ("prompt", 8) and own.close()
+    )
+    own = model.session(n_ubatch=8)
+    with pytest.raises(ValueError, match="the session is closed"):
+        own.eval(random_tokens(50))
+
+
 def test_requests_wait_or_are_set_aside_when_memory_is_short(open_tiny, device, kernels):
     info = open_tiny().info
     longest = info.state_bytes * 2 + (1024 if kernels == "auto" else 2048) * info.kv_bytes_per_token

@@ -1,8 +1,6 @@
-"""Time `gguf check` on a full vocabulary, and `gguf repair` beside `cp`. For Linux.
+"""Time `gguf check` on a full vocabulary, and `gguf repair` beside `cp`. For Linux; needs 8 GB."""
 
-Usage: python tools/bench_gguf.py [FOLDER]     (needs 8 GB there; default: the cache folder)
-"""
-
+import argparse
 import os
 import statistics
 import subprocess
@@ -83,7 +81,11 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    root = Path(sys.argv[1]) if sys.argv[1:] else cache_folder()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "folder", nargs="?", type=Path, default=cache_folder(), help="for the files"
+    )
+    root = parser.parse_args().folder
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=root) as scratch:
         main(Path(scratch))

@@ -1,4 +1,4 @@
-"""Times what Python adds to each generated token."""
+"""Times what Python adds to each step of decoding, for one sequence and for a batch."""
 
 import argparse
 import statistics
@@ -11,7 +11,8 @@ import qwen3next_ggml as qn
 from qwen3next_ggml._native import binding
 from qwen3next_ggml.bench.synthetic import synthetic_model
 
-TARGET_SECONDS = 50e-6
+BATCH = 64
+TARGET_SECONDS = {"stream": 50e-6, "evaluate": 50e-6, "batch": 300e-6}
 
 
 class TimedLibrary:
@@ -42,10 +43,12 @@ def main() -> int:
     parser.add_argument("-m", "--model", help="default: a synthetic model")
     parser.add_argument("-n", "--tokens", type=int, default=256)
     parser.add_argument("-dev", "--device", default="auto")
+    parser.add_argument("-t", "--threads", type=int)
     args = parser.parse_args()
 
     library = binding._loaded[-1] = TimedLibrary(binding.lib())
-    with qn.Model(args.model or synthetic_model(), args.device, n_ctx=args.tokens + 8) as model:
+    path = args.model or synthetic_model()
+    with qn.Model(path, args.device, n_threads=args.threads, draft="none") as model:
         session = model.session()
 
         def stream() -> None:
@@ -56,14 +59,21 @@ def main() -> int:
             for token in range(args.tokens):
                 session.eval([token % 256])
 
-        costs = []
-        for work in (stream, evaluate):
+        def batch() -> None:
+            prompts = [[token] for token in range(BATCH)]
+            model.generate_batch(prompts, n_parallel=BATCH, max_tokens=args.tokens, ignore_eos=True)
+
+        is_slow = False
+        for work in (stream, evaluate, batch):
             session.reset()
             library.gaps.clear()
             work()
-            costs.append(statistics.median(library.gaps))
-            print(f"{work.__name__}: {costs[-1] * 1e6:.1f} µs a token (median)")
-    return int(max(costs) > TARGET_SECONDS)
+            cost, target = statistics.median(library.gaps), TARGET_SECONDS[work.__name__]
+            print(
+                f"{work.__name__}: {cost * 1e6:.1f} µs a step (median; target {target * 1e6:.0f})"
+            )
+            is_slow |= cost > target
+    return int(is_slow)
 
 
 if __name__ == "__main__":

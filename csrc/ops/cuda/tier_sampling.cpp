@@ -8,7 +8,7 @@ namespace qn::cuda {
 
 Tensor CudaTier::candidates(Builder& b, const Candidates& op) {
     const SummaryLayout layout{int(op.logits->ne[1]), op.count};
-    const auto fill = [=](const int32_t*, void* data) {
+    const auto fill = [=](void* data) {
         std::copy_n(op.requests->begin(), layout.n_rows, static_cast<DrawRequest*>(data));
     };
     Tensor requests = b.input(GGML_TYPE_I32, {sizeof(DrawRequest) / 4, layout.n_rows}, fill);

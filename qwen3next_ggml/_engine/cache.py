@@ -95,19 +95,26 @@ class PrefixCache:
         """Frees some memory if it can, but leaves the `needed` branches where they are."""
         before = self._context.usage().device_bytes
         idle_sessions = [branch for branch in self.pinned if branch not in busy]
+        is_ram_full = False
         for branch in [*self._idle(busy), *idle_sessions, *busy]:
-            self._park(branch.sequences()[: -1 if branch in needed else None])
+            is_ram_full |= not self._park(branch.sequences()[: -1 if branch in needed else None])
             if self._context.usage().device_bytes < before:
                 return True
-        return self._evict(busy)  # RAM may be what is short
+        if not is_ram_full:
+            # Evicting is unlikely to help. So it is for a lone request, which cannot wait instead.
+            return len(needed) <= 1 and self._evict(busy)
+        return self._evict(busy) or _drop_a_checkpoint([*idle_sessions, *busy])
 
     def _idle(self, busy: Collection[Branch]) -> list[Branch]:
         return [branch for branch in self._branches if branch not in busy]
 
-    def _park(self, sequences: list[Sequence]) -> None:
-        with contextlib.suppress(OutOfMemoryError):
+    def _park(self, sequences: list[Sequence]) -> bool:
+        try:
             for sequence in sequences:
                 self._context.park(sequence)
+        except OutOfMemoryError:
+            return False
+        return True
 
     def _count(self, busy: Collection[Branch]) -> int:
         """The bytes that would be freed if it were emptied."""
@@ -124,9 +131,16 @@ class PrefixCache:
     def _evict(self, busy: Collection[Branch]) -> bool:
         """Drops the least recently used idle branch. The last one goes a checkpoint at a time."""
         idle = self._idle(busy)
-        if len(idle) == 1 and idle[0].checkpoints:
-            idle[0].keep_fewer_checkpoints(len(idle[0].checkpoints))
-        elif idle:
+        if len(idle) > 1 or (idle and not _drop_a_checkpoint(idle)):
             idle[0].clear()  # a finished request may still refer to it
             del self._branches[idle[0]]
         return bool(idle)
+
+
+def _drop_a_checkpoint(branches: list[Branch]) -> bool:
+    """From the branch that has most."""
+    richest = max(branches, key=lambda branch: len(branch.checkpoints), default=None)
+    if not richest or not richest.checkpoints:
+        return False
+    richest.keep_fewer_checkpoints(len(richest.checkpoints))
+    return True

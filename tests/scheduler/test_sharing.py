@@ -149,6 +149,29 @@ def test_requests_wait_or_are_set_aside_when_memory_is_short(open_tiny, device, 
     assert_holds(model, session, held)
 
 
+def test_a_full_device_costs_no_conversation_that_is_in_ram(open_tiny):
+    info = open_tiny().info
+    model = open_tiny(pool_bytes=3 * info.state_bytes + 768 * info.kv_bytes_per_token)
+    model.generate(idle := random_tokens(100), max_tokens=1)
+    prompts = [random_tokens(250, seed) for seed in range(1, 6)]
+    model.generate_batch(prompts, max_tokens=20, **SAMPLED)
+    assert model.generate(idle, max_tokens=1).timings.evaluated_tokens == 1
+
+
+def test_checkpoints_give_way_when_ram_is_full(open_tiny, monkeypatch):
+    def refuse(*arguments):
+        raise _native.OutOfMemoryError("too little memory")
+
+    info, tokens = open_tiny().info, random_tokens(300)
+    model = open_tiny(pool_bytes=16 * info.state_bytes + 256 * info.kv_bytes_per_token)
+    session = model.session(checkpoint_interval=15)
+    model._scheduler.cache._spare_device_bytes = 1 << 30
+    monkeypatch.setattr(_native.Context, "park", refuse)
+    session.eval(tokens[:250])
+    session.eval(tokens[250:])
+    assert session.tokens == tokens
+
+
 def test_a_request_that_can_never_fit_fails_alone(open_tiny):
     info = open_tiny().info
     model = open_tiny(pool_bytes=3 * info.state_bytes + 512 * info.kv_bytes_per_token)

@@ -69,6 +69,15 @@ def test_every_row_is_that_of_a_sequence_alone(path, device, kernels):
         assert_mixed_steps_are_right(model, 25 if kernels == "auto" else 12)
 
 
+def test_a_short_span_deep_in_a_context(path, gpu):
+    tokens = random_tokens(2308)
+    with open_model(path, gpu, n_ctx=4096) as model, model.session() as session:
+        session.eval(tokens[:2300])
+        assert_close(
+            model, session.eval(tokens[2300:], logits="all"), logits_of(model, tokens)[-8:]
+        )
+
+
 def test_a_fork_shares_its_pages(light_path, device):
     with open_model(light_path, device) as model, _native.Context(model._native, 1) as context:
         first = context.open()

@@ -18,15 +18,24 @@ struct Sets {
           heads(heads),
           cache(cache) {}
 
+    // Deep in a context, a lone short span goes as a prompt does, which reads each key once for all
+    // its rows. Not so from Q8_0, which that kernel would first have to expand.
+    bool shares_keys(const SpanSet& set) const {
+        constexpr int kDeep = 4096;
+        return set.n_spans == 1 && set.n_kv >= kDeep && cache.k.type == GGML_TYPE_F16 &&
+               cache.v.type == GGML_TYPE_F16;
+    }
+
     CachedTokens tokens(size_t index) const {
         const SpanSet& set = sets[index];
         const auto rows = [&](const KvRows& kv) {
             return CacheRows{row<char*>(pages, first_pages[index]), set.list_size(),
                              kv.type == GGML_TYPE_Q8_0, kv.row_bytes, kv.offset()};
         };
+        const int n_seqs = shares_keys(set) ? 1 : set.n_lists();
         return {heads,
-                set.n_lists(),
-                set.n_rows / set.n_lists(),
+                n_seqs,
+                set.n_rows / n_seqs,
                 row<int32_t>(positions) + set.first_row,
                 rows(cache.k),
                 rows(cache.v)};

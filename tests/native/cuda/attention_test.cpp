@@ -242,11 +242,12 @@ const Check decode("attention decode", [] {
 
 const Check prefill("attention prefill", [] {
     check_attention({kModelHeads, 17, {0}});
-    check_attention({{8, 1, 256, 0, 0}, 3, {253}, kQ8, kQ8});
+    check_attention({{8, 1, 256, 0, 0}, 9, {250}, kQ8, kQ8});
     check_attention({{3, 1, 128, 0, 0}, 90, {70}, kF16, kQ8});
-    check_attention({{1, 1, 128, 0, 0}, 2, {900}, kF16, kF16, 30});
+    check_attention({{1, 1, 128, 0, 0}, 9, {900}, kF16, kF16, 30});
     check_attention({{1, 1, 128, 0, 0}, 130, {0}, kF16, kF16, 2, 2000});
     check_attention({{4, 2, 64, 0, 0}, 33, {31}, kQ8, kF16});
+    check_attention({{12, 2, 256, 0, 0}, 4, {510}, kF16, kF16, 2, 4000});
 });
 
 #ifndef QN_EMULATED
@@ -286,7 +287,7 @@ const Benchmark time_decode("attention decode", [] {
 const Benchmark time_prefill("attention prefill", [] {
     time({kModelHeads, 4096, {0}}, 4, true);
     for (const int n_tokens : {512, 4096}) time({kModelHeads, n_tokens, {0}}, 4);
-    for (const int n_tokens : {16, 512, 2048}) time({kModelHeads, n_tokens, {32768}}, 4);
+    for (const int n_tokens : {4, 8, 16, 512, 2048}) time({kModelHeads, n_tokens, {32768}}, 4);
     time({kModelHeads, 2048, {32768}, kQ8, kQ8}, 4);
 });
 

@@ -37,7 +37,8 @@ int prefill_splits(const AttentionArgs& args) {
 // The workspace holds the gathered rows, then the splits' outputs, then their sums.
 //
 // Every block of a prefill reads the cache, so decoding Q8_0 once is cheaper than decoding in each.
-// Hopper's tiles straddle pages, and its copy engine wants one matrix.
+// Hopper's tiles straddle pages, and its copy engine wants one matrix. A short span would spend
+// longer on that copy than on attending.
 struct Plan {
     bool is_decode, has_wgmma;
     int n_splits;
@@ -45,7 +46,8 @@ struct Plan {
 
     explicit Plan(const AttentionArgs& args)
         : is_decode(args.n_tokens == 1),
-          has_wgmma(current_gpu().has_wgmma && HopperWidths::has(args.heads.dim)),
+          has_wgmma(current_gpu().has_wgmma && HopperWidths::has(args.heads.dim) &&
+                    args.n_tokens > kShortSpan),
           n_splits(is_decode ? decode_splits(args) : prefill_splits(args)),
           key_bytes(gathered_bytes(args, args.keys)),
           value_bytes(gathered_bytes(args, args.values)),

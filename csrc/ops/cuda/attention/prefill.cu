@@ -81,10 +81,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
 
     PrefillAccumulator<kDim, kKeys> accumulator(args, block);
+    const bool has_rows = block.row(args, 16 * warp_index()).exists;
     for (int tile = 0; tile < block.n_tiles; ++tile) {
         cp_async_wait();
         __syncthreads();
         fetch_tile(tile + 1);
+        if (!has_rows) continue;
         const Stage<kDim>& stage = stages[tile % 2];
         float scores[kKeys / 8][4] = {};
         uint32_t weights[kKeys / 16][4], right[4];

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+import qwen3next_ggml as qn
 from qwen3next_ggml.cli import main
 
 from .running import Server, frames
@@ -53,8 +54,15 @@ def test_every_client_gets_its_own_answer(server):
 def test_memory_is_flat_over_5000_requests(agent_path, tmp_path):
     rng = random.Random(0)
     words = ("red", "green", "blue", "file", "name", "path", "value", "count", "line", "text")
-    texts = (" ".join(rng.sample(words, 4)) for _ in range(5000))
-    cases = [([{"role": "user", "content": f"Repeat: {text}"}], text) for text in texts]
+    known = []
+    with qn.Model(agent_path, "cpu", n_threads=1, draft="none", cache_bytes=0) as model:
+        while len(known) < 1000:
+            messages = [{"role": "user", "content": f"Repeat: {' '.join(rng.sample(words, 4))}"}]
+            alone = model.chat(messages, temperature=0, max_tokens=100, logprobs=0)
+            if min(token.logprob for token in alone.logprobs) > -0.5:  # no tie for rounding to flip
+                known.append((messages, alone.content))
+    assert len({answer for _, answer in known}) > 800
+    cases = rng.choices(known, k=5000)
     sizes = []
     with Server(agent_path, tmp_path / "log", "-c", "4096", "--cache-ram", "64") as server:
         for start in range(0, len(cases), 500):

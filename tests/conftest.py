@@ -47,7 +47,8 @@ def pytest_generate_tests(metafunc):
     if "narrower_isa" in metafunc.fixturenames:
         (widest,) = (device.tuned for device in qn.devices() if device.name == "cpu")
         family = ["amx", "avx512", "avx512bw", "avx2", "scalar"]
-        family = ["neon", "scalar"] if widest == "neon" else family
+        others = {"neon": ["neon", "scalar"], "avxvnni": ["avxvnni", "avx2", "scalar"]}
+        family = others.get(widest, family)
         narrower = family[family.index(widest) + 1 :]
         metafunc.parametrize("narrower_isa", narrower, indirect=True)
 

@@ -3,6 +3,11 @@ import pytest
 from qwen3next_ggml._base.cores import linux_cores
 
 V1 = "sys/fs/cgroup/cpu/cpu.cfs"
+ATOMS = "sys/devices/cpu_atom/cpus"
+
+
+def capacities(*each):
+    return {f"sys/devices/system/cpu/cpu{i}/cpu_capacity": str(c) for i, c in enumerate(each)}
 
 
 @pytest.mark.parametrize(
@@ -10,6 +15,12 @@ V1 = "sys/fs/cgroup/cpu/cpu.cfs"
     [
         (range(16), {}, 8),
         ([0, 8, 1], {}, 2),
+        (range(16), {ATOMS: "5-7,13-15"}, 5),
+        (range(8), {ATOMS: "6,7"}, 6),
+        (range(8), {ATOMS: "2-7"}, 8),
+        ([6, 7], {ATOMS: "4-7"}, 2),
+        (range(8), capacities(400, 400, 400, 800, 800, 800, 1024, 1024), 5),
+        (range(8), capacities(*[400] * 6, 1024, 1024), 8),
         (range(16), {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, 8),
         (range(16), {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "250000 100000"}, 2),
         (range(16), {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50000 100000"}, 1),

@@ -116,7 +116,7 @@ def test_micro_batches_do_not_change_the_logits(model_path, device, n_ubatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mix", ["q4_k_m", "low-bit"])
+@pytest.mark.parametrize("mix", ["q4_k_m", "low-bit", "2-bit"])
 def test_synthetic_slice(device, mix, cache):
     """The code that the benchmarks time. Run with -s to see the errors."""
     path, tokens = synthetic_model(mix=mix), random_tokens(512)

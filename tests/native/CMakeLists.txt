@@ -13,7 +13,7 @@ add_test(NAME kernels COMMAND kernel_tests)
 
 include(products.cmake)
 
-foreach(isa ${QN_ISAS})
+foreach(isa ${QN_ISAS} avxvnni)
     if(TARGET qn_cpu_kernels_${isa} AND NOT MSVC AND NOT isa STREQUAL "scalar")
         add_test(NAME isolated_kernels_${isa} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
             "-DOBJECTS=$<TARGET_OBJECTS:qn_cpu_kernels_${isa}>"

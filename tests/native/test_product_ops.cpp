@@ -97,7 +97,7 @@ void check(cpu::Isa isa, Pool& pool, const Lower& lower) {
 QN_TEST(dense_layer_is_the_same_however_it_is_cut) {
     Pool pool;
     const Norm norm{pool.random(GGML_TYPE_F32, kWidth), 1e-6f};
-    const Mlp mlp = pool.mlp(GGML_TYPE_Q6_K, GGML_TYPE_Q5_1, GGML_TYPE_F16, 300, 1);
+    const Mlp mlp = pool.mlp(GGML_TYPE_Q6_K, GGML_TYPE_TQ2_0, GGML_TYPE_F16, 300, 1);
     check(isa, pool, [&](Builder& b, Tier& tier, Tensor x) {
         const auto both = tier.norm_project(b, {x, norm, {mlp.gate, mlp.up}});
         return tier.project_add(b, {tier.swiglu(b, {both[0], both[1], nullptr}), mlp.down, x});

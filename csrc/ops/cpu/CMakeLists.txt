@@ -16,9 +16,16 @@ target_sources(qn_core PRIVATE attention/ops.cpp delta/ops.cpp)
 
 qn_isa_sources(qn_cpu_kernels products/product_kernels.cpp products/row_kernels.cpp)
 target_sources(qn_cpu_kernels PRIVATE products/choices.cpp products/find_kernel.cpp)
+if(QN_CPU_AVXVNNI)
+    set(QN_ISAS avxvnni)
+    qn_isa_sources(qn_cpu_kernels products/product_kernels.cpp)
+    unset(QN_ISAS)  # uncovers the cache's
+    set_property(SOURCE isa.cpp products/find_kernel.cpp APPEND PROPERTY
+        COMPILE_DEFINITIONS QN_CPU_AVXVNNI)
+endif()
 if(QN_CPU_AMX)
     target_sources(qn_cpu_kernels_avx512 PRIVATE products/amx_kernels.cpp)
-    set_source_files_properties(isa.cpp products/find_kernel.cpp PROPERTIES
+    set_property(SOURCE isa.cpp products/find_kernel.cpp APPEND PROPERTY
         COMPILE_DEFINITIONS QN_CPU_AMX)
 endif()
 target_sources(qn_core PRIVATE

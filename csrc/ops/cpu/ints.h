@@ -24,12 +24,12 @@
 #include "ops/cpu/grid.h"
 #include "ops/cpu/simd.h"
 
-#if defined(QN_ISA_AVX512)
-#include "ops/cpu/simd/avx512vnni_dots.h"
+#if defined(QN_ISA_AVX512) || defined(QN_ISA_AVXVNNI)
+#include "ops/cpu/simd/vnni_dots.h"
 #elif defined(QN_ISA_AVX512BW)
 #include "ops/cpu/simd/avx512bw_dots.h"
 #elif defined(QN_ISA_AVX2)
-#include "ops/cpu/simd/avx2_ints.h"
+#include "ops/cpu/simd/avx2_dots.h"
 #elif defined(QN_ISA_NEON)
 #include "ops/cpu/simd/neon_ints.h"
 #else

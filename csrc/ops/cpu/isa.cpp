@@ -1,5 +1,6 @@
 #include "ops/cpu/isa.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <string>
@@ -26,8 +27,11 @@ namespace {
 
 #define QN_LIST_ISA(isa, a, b) Isa::isa,
 constexpr Isa kCompiled[] = {QN_EACH_ISA(QN_LIST_ISA, _, _)
+#ifdef QN_CPU_AVXVNNI
+                                 Isa::avxvnni,
+#endif
 #ifdef QN_CPU_AMX
-                                 Isa::amx
+                             Isa::amx
 #endif
 };
 
@@ -37,14 +41,14 @@ struct Cpuid {
     uint32_t eax, ebx, ecx, edx;
 };
 
-Cpuid cpuid(int leaf) {
+Cpuid cpuid(int leaf, int subleaf = 0) {
 #ifdef _MSC_VER
     int r[4];
-    __cpuidex(r, leaf, 0);
+    __cpuidex(r, leaf, subleaf);
     return {uint32_t(r[0]), uint32_t(r[1]), uint32_t(r[2]), uint32_t(r[3])};
 #else
     Cpuid r;
-    __cpuid_count(leaf, 0, r.eax, r.ebx, r.ecx, r.edx);
+    __cpuid_count(leaf, subleaf, r.eax, r.ebx, r.ecx, r.edx);
     return r;
 #endif
 }
@@ -83,6 +87,9 @@ Isa detect_widest() {
     return Isa::avx512;
 }
 
+// Not every processor with AVX-512 has it.
+bool has_avxvnni() { return cpuid(7).eax >= 1 && (cpuid(7, 1).eax & 1u << 4) != 0; }
+
 #elif defined(QN_CPU_ARM) && defined(__APPLE__)
 Isa detect_widest() { return Isa::neon; }
 #elif defined(QN_CPU_ARM) && defined(_WIN32)
@@ -96,32 +103,42 @@ Isa detect_widest() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? Isa::neon : I
 Isa detect_widest() { return Isa::scalar; }
 #endif
 
-Isa widest() {
-    static const Isa isa = detect_widest();  // a virtual machine traps on every cpuid
-    return isa;
+std::vector<Isa> detect_all() {
+    const Isa widest = detect_widest();
+    std::vector<Isa> all;
+    for (Isa isa : kCompiled) {
+        bool runs = isa <= widest;
+#ifdef QN_CPU_X86
+        if (isa == Isa::avxvnni) runs = widest >= Isa::avx2 && has_avxvnni();
+#endif
+        if (runs) all.push_back(isa);
+    }
+    std::sort(all.begin(), all.end());
+    return all;
 }
 
 }  // namespace
 
 const char* isa_name(Isa isa) {
-    constexpr const char* names[] = {"scalar", "neon", "avx2", "avx512bw", "avx512", "amx"};
+    constexpr const char* names[] = {"scalar",   "neon",   "avx2", "avxvnni",
+                                     "avx512bw", "avx512", "amx"};
     return names[int(isa)];
 }
 
 std::vector<Isa> supported_isas() {
-    std::vector<Isa> supported;
-    for (Isa isa : kCompiled) {
-        if (isa <= widest()) supported.push_back(isa);
-    }
+    static const std::vector<Isa> supported =
+        detect_all();  // a virtual machine traps on every cpuid
     return supported;
 }
 
 Isa chosen_isa() {
     const char* cap = std::getenv("QWEN3NEXT_ISA");
-    if (!cap || !*cap) return widest();
+    const std::vector<Isa> supported = supported_isas();
+    if (!cap || !*cap) return supported.back();
     std::string choices;
     for (Isa isa : kCompiled) {
-        if (std::string(cap) == isa_name(isa)) return isa < widest() ? isa : widest();
+        if (std::string(cap) == isa_name(isa))
+            return *(std::upper_bound(supported.begin(), supported.end(), isa) - 1);
         choices += join(choices.empty() ? "" : ", ", isa_name(isa));
     }
     throw Error(QN_INVALID_ARGUMENT, "QWEN3NEXT_ISA is '", cap,

@@ -10,9 +10,8 @@
 
 namespace qn::cpu {
 
-// avx512bw is avx512 without VNNI. amx adds a few kernels to those of avx512, and has no namespace
-// of its own.
-enum class Isa { scalar, neon, avx2, avx512bw, avx512, amx };
+// avx512bw is avx512 without VNNI. avxvnni and amx add products to the kernels of avx2 and avx512.
+enum class Isa { scalar, neon, avx2, avxvnni, avx512bw, avx512, amx };
 
 const char* isa_name(Isa isa);
 
@@ -42,10 +41,11 @@ Isa chosen_isa();
 
 // Within qn::cpu, declares `const Table& name(Isa)`. A kernel's source defines its instruction
 // set's `const Table name`, a struct of function pointers and constants.
-#define QN_KERNEL_TABLE(Table, name)            \
-    QN_EACH_ISA(QN_DECLARE_TABLE, Table, name)  \
-    inline const Table& name(Isa isa) {         \
-        if (isa == Isa::amx) isa = Isa::avx512; \
-        QN_EACH_ISA(QN_SELECT_TABLE, isa, name) \
-        return scalar::name;                    \
+#define QN_KERNEL_TABLE(Table, name)              \
+    QN_EACH_ISA(QN_DECLARE_TABLE, Table, name)    \
+    inline const Table& name(Isa isa) {           \
+        if (isa == Isa::amx) isa = Isa::avx512;   \
+        if (isa == Isa::avxvnni) isa = Isa::avx2; \
+        QN_EACH_ISA(QN_SELECT_TABLE, isa, name)   \
+        return scalar::name;                      \
     }

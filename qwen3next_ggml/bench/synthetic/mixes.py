@@ -40,7 +40,24 @@ def _low_bit(role: str, layer: int, layers: int) -> Type:
     return Type.BF16 if role.endswith("_shexp") and layer % 2 else Type.Q8_0
 
 
+_TWO_BIT_EXPERTS = (
+    (Type.IQ2_XXS, Type.IQ2_S),
+    (Type.IQ2_XS, Type.IQ2_XXS),
+    (Type.IQ1_M, Type.IQ2_XS),
+    (Type.IQ2_S, Type.IQ1_S),
+)
+
+
+def _two_bit(role: str, layer: int, layers: int) -> Type:
+    """Like llama-quantize's IQ2 files, with every IQ2 and IQ1 type in each four layers."""
+    if role.startswith("ffn_"):
+        return _TWO_BIT_EXPERTS[layer % len(_TWO_BIT_EXPERTS)]["down" in role]
+    wider = {"output": Type.Q5_K, "token_embd": Type.Q2_K, "attn_v": Type.Q4_K}
+    return wider.get(role, Type.IQ2_XS)
+
+
 MIXES = {
     "q4_k_m": Mix(_q4_k_m, LlamaFileType.MOSTLY_Q4_K_M, uneven_routing=False),
     "low-bit": Mix(_low_bit, LlamaFileType.MOSTLY_IQ3_XS, uneven_routing=True),
+    "2-bit": Mix(_two_bit, LlamaFileType.MOSTLY_IQ2_XS, uneven_routing=True),
 }

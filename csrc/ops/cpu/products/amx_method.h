@@ -98,6 +98,7 @@ private:
         QN_INLINE void group_scale(int group, Ints factor) {
             scales_[group] = block_scale_ * to_floats(factor);
         }
+        QN_INLINE void group_scale(int group, Floats scale) { scales_[group] = scale; }
         QN_INLINE void min(int group, Floats min) { mins_[group] = min; }
 
         QN_INLINE void values(int first, const Columns& c) {

@@ -27,6 +27,35 @@ struct MXFP4 {
     }
 };
 
+// 4 scales in unsigned E4M3, then each group's codes: its first 8 are the bytes' low halves.
+struct NVFP4 {
+    static constexpr int kBlock = 64, kBytes = 36, kGroup = 16;
+    static constexpr int kZero = Codebooks::kFp4Zero, kLargest = 2 * kZero;
+    static constexpr bool kHasMins = false;
+
+    // The bits are an f16's, of 256 times less. ggml takes the NaN for zero, and the codebook's
+    // values are doubled.
+    static QN_INLINE Floats scale(Ints e4m3) {
+        const Ints unless_nan = shift_signed(splat_ints(0) - (e4m3 ^ splat_ints(0x7f)), 31);
+        return halves_to_floats((e4m3 & unless_nan & splat_ints(0x7f)) << 7) * splat(128);
+    }
+
+    template <class Out>
+    static QN_INLINE void unpack(Blocks blocks, const Codebooks& codebooks, Out& out) {
+        const auto decode = [table = load_table(codebooks.fp4)](Ints x) {
+            return look_up(table, x);
+        };
+        const Ints scales = blocks[0].at[0];
+        const Columns codes[2] = {blocks[4], blocks[20]};
+        QN_UNROLL
+        for (int g = 0; g < 4; ++g) {
+            const Ints a = codes[g / 2].at[g % 2 * 2], b = codes[g / 2].at[g % 2 * 2 + 1];
+            out.group_scale(g, scale(byte_of(scales, g)));
+            out.values(16 * g, bits(Columns{{a, b, a >> 4, b >> 4}}, 0, 4).map(decode));
+        }
+    }
+};
+
 // f16 scale, then codes.
 struct IQ4_NL {
     static constexpr int kBlock = 32, kBytes = 18, kGroup = 32;
@@ -83,20 +112,25 @@ QN_INLINE void unpack_grid(const Grid<kEntries>& grid, const Ints* indices, Ints
     }
 }
 
+// A lane's four fields of seven bits, each in a byte.
+QN_INLINE Ints sevens_to_bytes(Ints packed) {
+    Ints fields = packed & splat_ints(0x7f);
+    for (int i = 1; i < 4; ++i) fields = fields | (packed << i & splat_ints(0x7fu << 8 * i));
+    return fields;
+}
+
+// Adds to each byte's seven signs the eighth, which makes the number of negative ones even.
+QN_INLINE Ints with_parity(Ints signs) {
+    static constexpr uint8_t kOdd[16] = {0,    0x80, 0x80, 0,    0x80, 0,    0,    0x80,
+                                         0x80, 0,    0,    0x80, 0,    0x80, 0x80, 0};
+    return signs | look_up(load_table(kOdd), bits(signs ^ signs >> 4, 0, 4));
+}
+
 // f16 scale, 64 indices, then for each group 4 times 7 sign bits and a scale of four bits.
 struct IQ3_XXS {
     static constexpr int kBlock = 256, kBytes = 98, kGroup = 32;
     static constexpr int kZero = Codebooks::kIq3XxsZero, kLargest = 2 * kZero;
     static constexpr bool kHasMins = false;
-
-    // Every eighth sign makes the number of negative ones even.
-    static QN_INLINE Ints all_signs(Ints packed) {
-        Ints signs = packed & splat_ints(0x7f);
-        for (int i = 1; i < 4; ++i) signs = signs | (packed << i & splat_ints(0x7fu << 8 * i));
-        static constexpr uint8_t kOdd[16] = {0,    0x80, 0x80, 0,    0x80, 0,    0,    0x80,
-                                             0x80, 0,    0,    0x80, 0,    0x80, 0x80, 0};
-        return signs | look_up(load_table(kOdd), bits(signs ^ signs >> 4, 0, 4));
-    }
 
     template <class Out>
     static QN_INLINE void unpack(Blocks blocks, const Codebooks& codebooks, Out& out) {
@@ -111,7 +145,8 @@ struct IQ3_XXS {
         for (unsigned g = 0; g < 8; ++g) {
             const Ints tail = tails[g / 4].at[g % 4];
             out.group_scale(g, tail >> 27 | splat_ints(1));
-            unpack_grid<kZero, 4>(codebooks.iq3_xxs, indices + 2 * g, all_signs(tail), 32 * g, out);
+            unpack_grid<kZero, 4>(codebooks.iq3_xxs, indices + 2 * g,
+                                  with_parity(sevens_to_bytes(tail)), 32 * g, out);
         }
     }
 };

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <vector>
 
 namespace qn::cpu {
 namespace {
+
+constexpr int kFirstIndex = 2;  // its byte, in the formats with a grid
 
 // A block with a scale of 1 and all else zero, but for what the caller sets.
 struct Probe {
@@ -26,7 +29,7 @@ void read_table(ggml_type type, Probe probe, int first_code, int zero, uint8_t (
 
 template <int kEntries>
 void read_grid(ggml_type type, float factor, int zero, Grid<kEntries>& grid) {
-    constexpr int kFirstIndex = 2, kFirstNinthBit = 66;
+    constexpr int kFirstNinthBit = 66;
     uint8_t* levels_end = grid.levels;
     for (int index = 0; index < kEntries; ++index) {
         Probe probe;
@@ -44,6 +47,29 @@ void read_grid(ggml_type type, float factor, int zero, Grid<kEntries>& grid) {
     }
 }
 
+// `high_byte` holds the first index's bits from the ninth on. With a sign bit a level becomes
+// signed_level(level).
+template <int kEntries>
+void read_octets(ggml_type type, int high_byte, int zero, int (*signed_level)(int),
+                 Grid<kEntries, 8>& grid) {
+    std::vector<int> levels;
+    for (int index = 0; index < kEntries; ++index) {
+        Probe probe;
+        probe.block[kFirstIndex] = uint8_t(index);
+        probe.block[high_byte] = uint8_t(index >> 8);
+        const auto weights = probe.weights(type);
+        for (int i = 0; i < 8; ++i) {
+            const int level = int(weights[i] * 8);
+            const size_t code = std::find(levels.begin(), levels.end(), level) - levels.begin();
+            if (code == levels.size()) levels.push_back(level);
+            grid.entries[index] |= uint32_t(code) << (i % 4 * 8 + i / 4 * 4);
+            grid.levels[code] = uint8_t(zero + level);
+            grid.levels[8 + code] = uint8_t(zero + signed_level(level));
+        }
+        grid.packed[index] = uint16_t(grid.entries[index] | grid.entries[index] >> 14);
+    }
+}
+
 Codebooks read_codebooks() {
     Codebooks books{};
     read_table(GGML_TYPE_IQ4_NL, {}, 2, Codebooks::kIq4Zero, books.iq4);
@@ -51,6 +77,13 @@ Codebooks read_codebooks() {
     // IQ3_XXS's smallest group scale is a quarter.
     read_grid(GGML_TYPE_IQ3_XXS, 2, Codebooks::kIq3XxsZero, books.iq3_xxs);
     read_grid(GGML_TYPE_IQ3_S, 1, Codebooks::kIq3SZero, books.iq3_s);
+    const auto negated = [](int level) { return -level; };
+    read_octets(GGML_TYPE_IQ2_XXS, 3, Codebooks::kIq2Zero, negated, books.iq2_xxs);
+    read_octets(GGML_TYPE_IQ2_XS, 3, Codebooks::kIq2Zero, negated, books.iq2_xs);
+    read_octets(GGML_TYPE_IQ2_S, 66, Codebooks::kIq2Zero, negated, books.iq2_s);
+    // IQ1's sign is that of an eighth added to the weight. IQ1_M has the same grid.
+    const auto lowered = [](int level) { return level - 2; };
+    read_octets(GGML_TYPE_IQ1_S, 34, Codebooks::kIq1Zero, lowered, books.iq1);
     return books;
 }
 

@@ -70,9 +70,9 @@ public:
 
     const Workspace& workspace() const { return workspace_; }
 
-    void prepare(const Call& call) const {
+    void prepare(const Call& call, RangeQueue& queue) const {
         const auto memory = workspace_.memory(call);
-        workspace_.each_token(call, n_tokens_, [&](int t) {
+        workspace_.each_token(call, queue, n_tokens_, [&](int t) {
             float* normed = normed_.in(memory.own);
             rows_.rms_norm(row(op_.x, t), row(op_.norm.weight), op_.norm.eps, normed, n_embd_);
             input_.write(memory.prepared, t, normed);
@@ -241,6 +241,9 @@ bool is_supported(const Mlp& mlp) {
 
 Tensor CpuTier::experts(Builder& b, const Experts& op) {
     if (!is_supported(op.routed) || (op.shared && !is_supported(*op.shared))) return nullptr;
+    for (const Mlp& mlp : {op.routed, op.shared.value_or(op.routed)}) {
+        note_missing_kernels(b, isa_, {mlp.gate, mlp.up, mlp.down});
+    }
     const auto job = std::make_shared<const ExpertsJob>(isa_, op, b.n_threads());
     const Workspace& workspace = job->workspace();
 
@@ -250,12 +253,12 @@ Tensor CpuTier::experts(Builder& b, const Experts& op) {
         sources = {workspace_node(b, workspace, sources, std::move(kernel))};
     };
     if (!workspace.is_repeated()) {
-        then([job](const Call& call) { job->prepare(call); });
+        then([job, this](const Call& call) { job->prepare(call, ranges_); });
         then([job](const Call& call) { job->group(call); });
     }
     then([job, this](const Call& call) {
         if (job->workspace().is_repeated()) {
-            job->prepare(call);
+            job->prepare(call, ranges_);
             job->group(call);
         }
         job->up(call, ranges_);

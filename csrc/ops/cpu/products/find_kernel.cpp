@@ -9,6 +9,11 @@ const ProductKernel* find_kernel(Isa isa, ggml_type type, [[maybe_unused]] int b
         if (const ProductKernel* kernel = avx512::find_amx_kernel(type)) return kernel;
     }
 #endif
+#ifdef QN_CPU_AVXVNNI
+    if (isa == Isa::avxvnni) {
+        if (const ProductKernel* kernel = avxvnni::product_kernels.find(type)) return kernel;
+    }
+#endif
     return product_kernels(isa).find(type);
 }
 

@@ -1,7 +1,7 @@
 // Products of floating-point weights, in float32 throughout.
 #pragma once
 
-#include "ops/cpu/products/lone_token.h"
+#include "ops/cpu/products/few_tokens.h"
 
 namespace qn::cpu::QN_ISA {
 
@@ -73,6 +73,8 @@ struct BF16 {
 template <class Format>
 struct FloatUnpacker {
     using Method = FloatMethod;
+    static constexpr auto encode = Method::encode;
+    static constexpr int kFewTokens = 1;
 
     static constexpr size_t size(int n) { return size_t(n) * Format::kBytes; }
 
@@ -92,7 +94,8 @@ struct FloatUnpacker {
     }
 
     // With nothing to decode, plain dot products are the cheapest.
-    static Floats multiply_strip(const Product& p, Blocks blocks, const Ahead& next) {
+    static void multiply_strip(const Product& p, Blocks blocks, const Ahead& next,
+                               Floats (&results)[1]) {
         Floats sums[kLanes] = {};
         for (int column = 0; column < p.n_in; column += kWidthUnit) {
             const auto* x =
@@ -111,7 +114,7 @@ struct FloatUnpacker {
         }
         transpose(sums);
         for (int l = 1; l < kLanes; ++l) sums[0] = sums[0] + sums[l];
-        return sums[0];
+        results[0] = sums[0];
     }
 };
 

@@ -13,12 +13,11 @@ struct IntegerMethod {
     using Span = typename S::Span;
     static constexpr int kWidth = kSpan, kTileTokens = S::kTileTokens, kStripCost = 1;
     static constexpr size_t kSpanBytes = sizeof(Span);
-    static constexpr auto encode = S::encode;
 
     static size_t offset(int column, size_t span_stride) { return column / kSpan * span_stride; }
 
     static QN_INLINE Ints start_run(const Span& x, size_t run) {
-        return splat_ints(S::kZero ? x.starts[run] : 0);
+        return splat_ints(S::kStarts ? x.starts[run] : 0);
     }
 
     // What turns the sums of a strip's runs into results.
@@ -34,6 +33,7 @@ struct IntegerMethod {
             } else {
                 const Floats scale = scales[run] * splat(x.scales[run]);
                 result = fma(to_floats(S::whole(sum)), scale, result);
+                if constexpr (S::kMins > 0) result = add_min(x, int(run), result);
             }
         }
 
@@ -55,33 +55,41 @@ struct IntegerMethod {
         }
     };
 
-    // Multiplies the values by one token while they are still in registers.
-    struct Passing : Scales {
-        const Span* x;
-        Ints sums[S::kRuns];
+    // Multiplies the values by a few tokens while they are still in registers.
+    template <int kTokens>
+    struct Passing {
+        // Apart, as an array that a loop indexes would keep all else in memory too.
+        Scales& scales;
+        const Span* x[kTokens]{};
+        Ints sums[kTokens][1]{};
+        Total totals[kTokens]{};
+        Floats results[kTokens]{};
 
         QN_INLINE void take(size_t first, const Columns& c) {
-            const size_t run = first / S::kRun;
-            Ints sum[1] = {first % S::kRun == 0 ? start_run(*x, run) : sums[run]};
             QN_UNROLL
             for (int i = 0; i < 4; i += S::kStep) {
+                const size_t column = first + 4 * i, run = column / S::kRun;
                 Ints w[S::kStep][1];
                 for (int j = 0; j < S::kStep; ++j) w[j][0] = c.at[i + j];
-                S::add(sum, w, *x, first, i);
+                QN_UNROLL
+                for (int t = 0; t < kTokens; ++t) {
+                    if (column % S::kRun == 0) sums[t][0] = start_run(*x[t], run);
+                    S::add(sums[t], w, *x[t], first, i);
+                    if ((column + 4 * S::kStep) % S::kRun == 0)
+                        scales.end_run(*x[t], run, sums[t][0], totals[t], results[t]);
+                }
             }
-            sums[run] = sum[0];
         }
 
-        QN_INLINE Floats add_to(Floats result, int width) const {
-            Total total = no_total();
-            for (int run = 0; run < (S::kSpanScale ? kSpan : width) / S::kRun; ++run) {
-                this->end_run(*x, run, sums[run], total, result);
+        QN_INLINE void end_span() {
+            QN_UNROLL
+            for (int t = 0; t < kTokens; ++t)
+                results[t] = scales.add_total(*x[t], totals[t], results[t]);
+            QN_UNROLL
+            for (int i = 0; i < S::kMins * kTokens; ++i) {
+                const int t = i % kTokens;
+                results[t] = scales.add_min(*x[t], i / kTokens, results[t]);
             }
-            if constexpr (S::kSpanScale) result = this->add_total(*x, total, result);
-            if constexpr (S::kMins > 0) {
-                for (int i = 0; i < S::kMins; ++i) result = this->add_min(*x, i, result);
-            }
-            return result;
         }
     };
 

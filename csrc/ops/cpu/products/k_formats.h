@@ -5,14 +5,33 @@
 
 namespace qn::cpu::QN_ISA {
 
+// Most of these formats spread 32 bytes over several groups, so values in order need both halves
+// of those at once. One half after the other takes fewer registers, and is allowed with short sums:
+// there their runs are 16 long, and add up exactly in any order.
+inline constexpr int kHalves = kShortSums ? 1 : 2;
+
+struct Halves {
+    Columns at[kHalves];
+};
+
+QN_INLINE Halves load_halves(Blocks blocks, int byte) {
+    Halves halves;
+    QN_UNROLL
+    for (int h = 0; h < kHalves; ++h) halves.at[h] = blocks[byte + 16 * h];
+    return halves;
+}
+
 // Q2_K's and Q3_K's 64 bytes: each 32 hold 128 weights. low_bits(first, columns) gets 16 of them.
 template <class Function>
 QN_INLINE void unpack_bit_pairs(Blocks blocks, int at, int half, Function low_bits) {
     QN_UNROLL
     for (int j = 0; j < 2; ++j) {
-        const Columns c = blocks[at + 32 * j + half];
+        const Halves c = load_halves(blocks, at + 32 * j + half);
         QN_UNROLL
-        for (int i = 0; i < 4; ++i) low_bits(128 * j + 32 * i + half, bits(c, 2 * i, 2));
+        for (int k = 0; k < 4 * kHalves; ++k) {
+            const int i = k / kHalves, h = k % kHalves;
+            low_bits(128 * j + 32 * i + 16 * h + half, bits(c.at[h], 2 * i, 2));
+        }
     }
 }
 
@@ -32,8 +51,10 @@ struct Q2_K {
             out.group_scale(g, byte_of(scales.at[g / 4], g % 4));
             out.min(g, min_scale * to_floats(byte_of(mins.at[g / 4], g % 4)));
         }
-        for (int half = 0; half < 32; half += 16) {
-            unpack_bit_pairs(blocks, 16, half, [&](int first, Columns c) { out.values(first, c); });
+        QN_UNROLL
+        for (int half = 0; half < 32; half += 16 * kHalves) {
+            unpack_bit_pairs(blocks, 16, half,
+                             [&](int first, Columns c) QN_INLINE_LAMBDA { out.values(first, c); });
         }
     }
 };
@@ -54,10 +75,10 @@ struct Q3_K {
             out.group_scale(g, byte_of(four, g % 4) - splat_ints(32));
         }
         QN_UNROLL
-        for (int half = 0; half < 32; half += 16) {
-            const Columns high = blocks[half];
-            unpack_bit_pairs(blocks, 32, half, [&](int first, Columns low) {
-                out.values(first, low | bits(high, first / 32, 1, 2));
+        for (int half = 0; half < 32; half += 16 * kHalves) {
+            const Halves high = load_halves(blocks, half);
+            unpack_bit_pairs(blocks, 32, half, [&](int first, Columns low) QN_INLINE_LAMBDA {
+                out.values(first, low | bits(high.at[first / 16 % kHalves], first / 32, 1, 2));
             });
         }
     }
@@ -88,10 +109,10 @@ struct Q4_K {
     static QN_INLINE void unpack(Blocks blocks, const Codebooks&, Out& out) {
         unpack_scales_and_mins(blocks, out);
         QN_UNROLL
-        for (int i = 0; i < 8; ++i) {
-            const Columns c = blocks[16 + 16 * i];
-            out.values(i / 2 * 64 + i % 2 * 16, bits(c, 0, 4));
-            out.values(i / 2 * 64 + i % 2 * 16 + 32, bits(c, 4, 4));
+        for (int j = 0; j < 4; ++j) {
+            const Columns c[2] = {blocks[16 + 32 * j], blocks[32 + 32 * j]};
+            QN_UNROLL
+            for (int i = 0; i < 4; ++i) out.values(64 * j + 16 * i, bits(c[i % 2], i / 2 * 4, 4));
         }
     }
 };
@@ -105,13 +126,17 @@ struct Q5_K {
     static QN_INLINE void unpack(Blocks blocks, const Codebooks&, Out& out) {
         unpack_scales_and_mins(blocks, out);
         QN_UNROLL
-        for (int half = 0; half < 32; half += 16) {
-            const Columns high = blocks[16 + half];
+        for (int half = 0; half < 32; half += 16 * kHalves) {
+            const Halves high = load_halves(blocks, 16 + half);
             QN_UNROLL
             for (int j = 0; j < 4; ++j) {
-                const Columns low = blocks[48 + 32 * j + half];
-                out.values(64 * j + half, bits(low, 0, 4) | bits(high, 2 * j, 1, 4));
-                out.values(64 * j + half + 32, bits(low, 4, 4) | bits(high, 2 * j + 1, 1, 4));
+                const Halves low = load_halves(blocks, 48 + 32 * j + half);
+                QN_UNROLL
+                for (int k = 0; k < 2 * kHalves; ++k) {
+                    const int i = k / kHalves, h = k % kHalves;
+                    out.values(64 * j + 32 * i + 16 * h + half,
+                               bits(low.at[h], 4 * i, 4) | bits(high.at[h], 2 * j + i, 1, 4));
+                }
             }
         }
     }
@@ -131,15 +156,17 @@ struct Q6_K {
             out.group_scale(g, shift_signed(scales.at[g / 4] << (24 - g % 4 * 8), 24));
         }
         QN_UNROLL
-        for (int i = 0; i < 4; ++i) {
-            const int j = i / 2, half = i % 2 * 16;
-            const Columns high = blocks[128 + 32 * j + half];
+        for (int part = 0; part < 4; part += kHalves) {
+            const int j = part / 2, half = part % 2 * 16;
+            const Halves high = load_halves(blocks, 128 + 32 * j + half);
+            Halves low[2];
             QN_UNROLL
-            for (int k = 0; k < 2; ++k) {
-                const Columns low = blocks[64 * j + 32 * k + half];
-                const int first = 128 * j + 32 * k + half;
-                out.values(first, bits(low, 0, 4) | bits(high, 2 * k, 2, 4));
-                out.values(first + 64, bits(low, 4, 4) | bits(high, 2 * k + 4, 2, 4));
+            for (int k = 0; k < 4 * kHalves; ++k) {
+                // Quarters 0 and 2 share their bytes, as do 1 and 3.
+                const int i = kHalves == 1 ? k % 2 * 2 + k / 2 : k / 2, h = k % kHalves;
+                if (i < 2 && h == 0) low[i] = load_halves(blocks, 64 * j + 32 * i + half);
+                out.values(128 * j + 32 * i + 16 * h + half,
+                           bits(low[i % 2].at[h], i / 2 * 4, 4) | bits(high.at[h], 2 * i, 2, 4));
             }
         }
     }

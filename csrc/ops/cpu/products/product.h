@@ -26,10 +26,15 @@ inline constexpr int kSpareTokens = 16;
 // The values that the codes of non-linear formats stand for, each plus its format's zero point.
 struct Codebooks {
     static constexpr int kIq4Zero = 128, kFp4Zero = 12, kIq3XxsZero = 31, kIq3SZero = 15;
+    static constexpr int kIq2Zero = 43, kIq1Zero = 9;
 
     uint8_t iq4[16], fp4[16];
     Grid<256> iq3_xxs;  // its magnitudes are halved
     Grid<512> iq3_s;
+    Grid<256, 8> iq2_xxs;
+    Grid<512, 8> iq2_xs;
+    Grid<1024, 8> iq2_s;
+    Grid<2048, 8> iq1;
 };
 
 // y = base + factor W x
@@ -66,6 +71,9 @@ struct ProductKernels {
 
 QN_KERNEL_TABLE(ProductKernels, product_kernels)
 
+namespace avxvnni {
+extern const ProductKernels product_kernels;
+}
 namespace avx512 {
 const ProductKernel* find_amx_kernel(ggml_type);
 }

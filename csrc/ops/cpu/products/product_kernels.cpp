@@ -18,18 +18,25 @@ namespace {
 
 template <class Unpacker>
 void multiply(const Product& p) {
-    const int done = p.n_tokens == 1 ? LoneToken<Unpacker>(p).multiply() : 0;
+    int done = 0;
+    if (p.n_tokens == 1) {
+        done = FewTokens<Unpacker, 1>(p).multiply();
+    } else if (p.n_tokens <= Unpacker::kFewTokens) {
+        done = FewTokens<Unpacker, Unpacker::kFewTokens>(p).multiply();
+    }
     if (done < p.n_rows) multiply_panels<Unpacker>(p, done);
 }
 
 template <class Unpacker>
-constexpr ProductKernel kKernel = {Unpacker::Method::encode, Unpacker::Method::kSpanBytes,
+constexpr ProductKernel kKernel = {Unpacker::encode, Unpacker::Method::kSpanBytes,
                                    multiply<Unpacker>};
 
 const ProductKernel* find(ggml_type type) {
+#ifndef QN_ISA_AVXVNNI  // which takes those of avx2
     if (type == GGML_TYPE_F32) return &kKernel<FloatUnpacker<F32>>;
     if (type == GGML_TYPE_F16) return &kKernel<FloatUnpacker<F16>>;
     if (type == GGML_TYPE_BF16) return &kKernel<FloatUnpacker<BF16>>;
+#endif
 #define QN_FIND(Format) \
     if (type == GGML_TYPE_##Format) return &kKernel<IntegerUnpacker<Format>>;
     QN_EACH_FORMAT(QN_FIND)

@@ -47,9 +47,9 @@ public:
     const Workspace& workspace() const { return workspace_; }
     Shape shape() const { return {n_out_ + (op_.last_row ? 1 : 0), n_tokens_}; }
 
-    void prepare(const Call& call) const {
+    void prepare(const Call& call, RangeQueue& queue) const {
         const auto memory = workspace_.memory(call);
-        workspace_.each_token(call, n_tokens_, [&](int t) {
+        workspace_.each_token(call, queue, n_tokens_, [&](int t) {
             const float* x = row(op_.x, t);
             if (op_.norm) {
                 rows_.rms_norm(x, row(op_.norm->weight), op_.norm->eps, normed_.in(memory.own),
@@ -70,7 +70,7 @@ public:
                 row(call.out, t)[n_out_] = last_results_.in(prepared)[t];
         }
         const int n_tasks = ceil_div(n_tokens_, tile_tokens_) * tile_tasks_;
-        const int most = n_tokens_ == 1 ? kMostTasks : 1;
+        const int most = workspace_.is_repeated() ? kMostTasks : 1;
         queue.share(n_tasks, most, call.thread, call.n_threads, [&](RangeQueue::Claim claim) {
             const Task task = find_task(claim.first);
             const WeightMatrix& matrix = task.part->matrix;
@@ -125,15 +125,16 @@ private:
 
 Tensor project(Builder& b, Isa isa, RangeQueue& queue, const Projection& op) {
     if (!std::all_of(op.weights.begin(), op.weights.end(), WeightMatrix::supports)) return nullptr;
+    note_missing_kernels(b, isa, op.weights);
     const auto job = std::make_shared<const ProjectionJob>(isa, op, b.n_threads());
     const Workspace& workspace = job->workspace();
     Tensor prepared = nullptr;
     if (!workspace.is_repeated()) {
-        prepared =
-            workspace_node(b, workspace, {op.x}, [job](const Call& call) { job->prepare(call); });
+        prepared = workspace_node(b, workspace, {op.x},
+                                  [job, &queue](const Call& call) { job->prepare(call, queue); });
     }
     const auto multiply = [job, &queue](const Call& call) {
-        if (job->workspace().is_repeated()) job->prepare(call);
+        if (job->workspace().is_repeated()) job->prepare(call, queue);
         job->multiply(call, queue);
     };
     return b.kernel(GGML_TYPE_F32, job->shape(), {prepared ? prepared : op.x, op.residual},
@@ -169,17 +170,17 @@ Routing CpuTier::route(Builder& b, const Route& op) {
 
 Tensor CpuTier::swiglu(Builder& b, const Swiglu& op) {
     const int width = int(op.gate->ne[0]), n_tokens = int(op.gate->ne[1]);
-    const auto kernel = [op, width, n_tokens, &rows = row_kernels(isa_)](const Call& call) {
+    const auto kernel = [this, op, width, n_tokens, &rows = row_kernels(isa_)](const Call& call) {
         constexpr int kPiece = 1024;
-        const int64_t row_pieces = ceil_div(width, kPiece), n_pieces = row_pieces * n_tokens;
-        const int64_t end = n_pieces * (call.thread + 1) / call.n_threads;
-        for (int64_t piece = n_pieces * call.thread / call.n_threads; piece < end; ++piece) {
-            const int64_t t = piece / row_pieces;
-            const int first = int(piece % row_pieces) * kPiece;
+        const int row_pieces = ceil_div(width, kPiece), n_pieces = row_pieces * n_tokens;
+        const auto run = [&](RangeQueue::Claim claim) {
+            const int t = claim.first / row_pieces, first = claim.first % row_pieces * kPiece;
             rows.swiglu(row(op.gate, t) + first, row(op.up, t) + first,
                         op.scale ? 1 / (1 + std::exp(-*row(op.scale, t))) : 1,
                         row(call.out, t) + first, std::min(kPiece, width - first));
-        }
+            return 1;
+        };
+        ranges_.share(n_pieces, n_pieces, call.thread, call.n_threads, run);
     };
     return b.kernel(GGML_TYPE_F32, {width, n_tokens}, {op.gate, op.up, op.scale}, kernel);
 }

@@ -19,15 +19,17 @@ QN_INLINE const float* zero_padded(const float* x, int n, float (&padded)[kSize]
 
 QN_INLINE Floats magnitude(Floats x) { return max(x, zero() - x); }
 
-// Formats with the same scheme share their activations and their multiplying code.
-template <int kRunWidth, bool kHasSpanScale, int kZeroPoint, int kMinWidth>
+// Formats with the same scheme share their multiplying code, and with the same zero point their
+// activations too.
+template <int kRunWidth, bool kHasSpanScale, bool kHasZeroPoint, int kMinWidth>
 struct Scheme {
     // The products of a run are summed before any scale is applied.
     static constexpr int kRun = kRunWidth, kRuns = kSpan / kRun;
     // The span has one float scale and its runs integer ones, or else each run has a float scale.
     static constexpr bool kSpanScale = kHasSpanScale;
-    // A run's sums start at -kZero times the sum of its activations, so weights can be unsigned.
-    static constexpr int kZero = kZeroPoint;
+    // A run's sums start at minus the zero point times its activations', so weights can be
+    // unsigned.
+    static constexpr bool kStarts = kHasZeroPoint;
     // The weights have kMins minimums in a span, each of which multiplies a sum of activations.
     static constexpr int kMins = kMinWidth ? kSpan / kMinWidth : 0;
     // Vectors of weights that add() takes.
@@ -35,14 +37,12 @@ struct Scheme {
     // Tokens that are multiplied at once: their sums and the operands fill AVX2's registers.
     static constexpr int kTileTokens = 5;
 
-    static_assert(kMins == 0 || (kZero == 0 && kSpanScale));
+    static_assert(kMins == 0 || kSpanScale || kMins == kRuns);
 
     struct Span {
         int8_t values[kSpan];
-        union {
-            uint32_t starts[kRuns];
-            float sums[kMins ? kMins : 1];
-        };
+        uint32_t starts[kStarts ? kRuns : 1];
+        float sums[kMins ? kMins : 1];
         float scales[kSpanScale ? 1 : kRuns];
     };
 
@@ -55,17 +55,20 @@ struct Scheme {
 
     static QN_INLINE Ints whole(Ints sum) { return widen(sum); }
 
+    template <int kZero>
     static void encode(const float* x, int n, char* to) {
         float padded[kSpan];
         Span& span = *reinterpret_cast<Span*>(to);
         round_values(zero_padded(x, n, padded), span);
 
-        int32_t sums[kPieces];
+        int32_t sums[2 * kPieces];
         if constexpr (kMins > 0) {
             sum_values<kMinWidth>(span.values, 0x01010101, sums);
-            for (int i = 0; i < kMins; ++i) span.sums[i] = float(sums[i]) * span.scales[0];
-        } else if constexpr (kZero > 0 && kShortSums) {
-            int32_t upper[kPieces];
+            for (int i = 0; i < kMins; ++i)
+                span.sums[i] = float(sums[i]) * span.scales[kSpanScale ? 0 : i];
+        }
+        if constexpr (kZero > 0 && kShortSums) {
+            int32_t upper[2 * kPieces];
             sum_values<kRun>(span.values, 0x00000101, sums);
             sum_values<kRun>(span.values, 0x01010000, upper);
             for (int i = 0; i < kRuns; ++i) {
@@ -91,7 +94,7 @@ private:
         return peak;
     }
 
-    static QN_INLINE void round_values(const float* x, Span& span) {
+    static QN_NOINLINE void round_values(const float* x, Span& span) {
         constexpr int kShared = (kSpanScale ? kSpan : kRun) / kPiece;
         float peaks[kPieces];
         for (int i = 0; i < kPieces; i += kLanes) store(peaks + i, find_peaks(x + i * kPiece));
@@ -113,13 +116,20 @@ private:
     // For each `kWidth` values, the sum of those that `mask` selects from every four.
     template <int kWidth>
     static QN_INLINE void sum_values(const int8_t* values, uint32_t mask,
-                                     int32_t (&sums)[kPieces]) {
+                                     int32_t (&sums)[2 * kPieces]) {
+        constexpr int kParts = kWidth < kPiece ? 2 : 1;
+        int32_t halves[2][kPieces];
         for (int piece = 0; piece < kPieces; piece += kLanes) {
-            Ints sum = splat_ints(0);
-            for (Ints four : columns(values + piece * kPiece, kPiece).at) {
-                sum = dot(sum, splat_ints(mask), four);
+            const Columns c = columns(values + piece * kPiece, kPiece);
+            for (int part = 0; part < kParts; ++part) {
+                Ints sum = splat_ints(0);
+                for (int i = 0; i < 4 / kParts; ++i)
+                    sum = dot(sum, splat_ints(mask), c.at[2 * part + i]);
+                store((kParts == 1 ? sums : halves[part]) + piece, sum);
             }
-            store(sums + piece, sum);
+        }
+        if constexpr (kParts == 2) {
+            for (int i = 0; i < 2 * kPieces; ++i) sums[i] = halves[i % 2][i / 2];
         }
         if constexpr (kWidth == 2 * kPiece) {
             for (int i = 0; i < kPieces / 2; ++i) sums[i] = sums[2 * i] + sums[2 * i + 1];

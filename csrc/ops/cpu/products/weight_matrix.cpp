@@ -15,11 +15,15 @@ const ggml_type_traits_cpu& traits(ggml_type type) { return *ggml_get_type_trait
 
 void multiply_with_ggml(ggml_type type, const Product& p) {
     const ggml_vec_dot_t dot = traits(type).vec_dot;
-    for (int r = 0; r < p.n_rows; ++r) {
+    // A block of rows stays in the cache while the tokens pass by.
+    constexpr int kBlockRows = 16;
+    for (int first = 0; first < p.n_rows; first += kBlockRows) {
         for (const Token* token = p.tokens; token < p.tokens + p.n_tokens; ++token) {
-            float sum;
-            dot(p.n_in, &sum, 0, p.weights + r * p.row_bytes, 0, token->x, 0, 1);
-            token->y[r] = (token->base ? token->base[r] : 0) + token->factor * sum;
+            for (int r = first; r < std::min(first + kBlockRows, p.n_rows); ++r) {
+                float sum;
+                dot(p.n_in, &sum, 0, p.weights + r * p.row_bytes, 0, token->x, 0, 1);
+                token->y[r] = (token->base ? token->base[r] : 0) + token->factor * sum;
+            }
         }
     }
 }
@@ -77,6 +81,12 @@ bool WeightMatrix::supports(Tensor weights) {
 bool WeightMatrix::is_exact(Isa isa, Tensor weights) {
     return kernel_for(isa, weights, 0) ? !ggml_is_quantized(weights->type)
                                        : traits(weights->type).vec_dot_type == GGML_TYPE_F32;
+}
+
+void note_missing_kernels(Builder& b, Isa isa, const std::vector<Tensor>& weights) {
+    const auto has_kernel = [=](Tensor w) { return kernel_for(isa, w, 0) != nullptr; };
+    if (std::all_of(weights.begin(), weights.end(), has_kernel)) return;
+    b.begin({b.phases().back().name, "ggml-dot", &b.device()});
 }
 
 WeightMatrix::WeightMatrix(Isa isa, Tensor weights, int batch, Input& input, Layout& layout)

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "base/tensor.h"
+#include "ops/builder.h"
 #include "ops/cpu/products/layout.h"
 #include "ops/cpu/products/product.h"
 
@@ -47,6 +47,9 @@ private:
     int width_, n_tokens_;
     std::vector<Encoded> forms_;
 };
+
+// If any of the current op's weights take ggml's dot products, the profile shows that as its tier.
+void note_missing_kernels(Builder&, Isa, const std::vector<Tensor>& weights);
 
 class WeightMatrix {
 public:

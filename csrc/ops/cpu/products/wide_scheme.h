@@ -11,10 +11,9 @@
 
 namespace qn::cpu::QN_ISA {
 
-template <int kZeroPoint>
 struct WideScheme {
-    static constexpr int kRun = 32, kRuns = kSpan / kRun, kZero = kZeroPoint, kMins = 0;
-    static constexpr bool kSpanScale = false;
+    static constexpr int kRun = 32, kRuns = kSpan / kRun, kMins = 0;
+    static constexpr bool kSpanScale = false, kStarts = true;
     static constexpr int kStep = 2, kTileTokens = 4;
 
     struct Span {
@@ -37,6 +36,7 @@ struct WideScheme {
     static QN_INLINE Ints whole(Ints sum) { return sum; }
 
     // Each lane encodes one run.
+    template <int kZero>
     static void encode(const float* x, int n, char* to) {
         static_assert(kZero == 128 && kRuns <= kLanes && kSets <= kLanes);
         float padded[kLanes * kRun];

@@ -3,6 +3,7 @@
 
 #include "ops/builder.h"
 #include "ops/cpu/products/layout.h"
+#include "ops/cpu/products/ranges.h"
 
 namespace qn::cpu {
 
@@ -37,12 +38,16 @@ public:
 
     // Calls prepare(token) for the tokens that fall to this thread.
     template <class Prepare>
-    void each_token(const Call& call, int n_tokens, Prepare prepare) const {
-        const auto bound = [&](int thread) {
-            return int(int64_t(n_tokens) * thread / call.n_threads);
+    void each_token(const Call& call, RangeQueue& queue, int n_tokens, Prepare prepare) const {
+        const auto run = [&](RangeQueue::Claim claim) {
+            for (int i = 0; i < claim.count; ++i) prepare(claim.first + i);
+            return claim.count;
         };
-        const int end = repeated_ ? n_tokens : bound(call.thread + 1);
-        for (int t = repeated_ ? 0 : bound(call.thread); t < end; ++t) prepare(t);
+        if (repeated_) {
+            run({0, n_tokens, false});
+        } else {
+            queue.share(n_tokens, n_tokens, call.thread, call.n_threads, run);
+        }
     }
 
 private:

@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-namespace qn::cpu::avx2 {
+namespace qn::cpu::QN_ISA {
 
 inline constexpr int kLanes = 8, kRegisters = 16;
 
@@ -82,4 +82,4 @@ QN_INLINE void transpose(Floats (&x)[kLanes]) {
     }
 }
 
-}  // namespace qn::cpu::avx2
+}  // namespace qn::cpu::QN_ISA

@@ -1,9 +1,9 @@
-// AVX2. See ints.h.
+// AVX2, all but the products. See ints.h.
 #pragma once
 
-namespace qn::cpu::avx2 {
+#include "ops/cpu/simd/lane_gather.h"
 
-inline constexpr bool kSignedWeights = false, kShortSums = true;
+namespace qn::cpu::QN_ISA {
 
 struct Ints {
     __m256i v;
@@ -50,19 +50,11 @@ QN_INLINE Ints reorder(Ints x, uint32_t order) {
 }
 QN_INLINE Ints distance(Ints a, Ints b) { return {_mm256_abs_epi8(_mm256_sub_epi8(a.v, b.v))}; }
 
-// Faster than the gather instruction on AMD's processors and on many of Intel's. Loads are the
-// limit, so a lane's indices are read together.
-template <int kCount, int kLane = 0, int kEntries>
-QN_INLINE void gather(const Grid<kEntries>& grid, const Ints& x, Ints* entries) {
-    constexpr int kBits = 32 / kCount;
-    uint32_t indices;
-    std::memcpy(&indices, reinterpret_cast<const char*>(&x) + 4 * kLane, sizeof indices);
-    QN_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-        const Ints entry = splat_ints(grid.entries[indices >> kBits * i & ((1u << kBits) - 1)]);
-        entries[i].v = kLane == 0 ? entry.v : _mm256_blend_epi32(entries[i].v, entry.v, 1 << kLane);
-    }
-    if constexpr (kLane + 1 < kLanes) gather<kCount, kLane + 1>(grid, x, entries);
+template <int kCount, int kEntries, int kWeights>
+QN_INLINE void gather(const Grid<kEntries, kWeights>& grid, const Ints& x, Ints* entries) {
+    __m256i found[kCount];
+    gather_lanes(grid.entries, reinterpret_cast<const char*>(&x), found);
+    for (int i = 0; i < kCount; ++i) entries[i].v = found[i];
 }
 
 QN_INLINE Floats to_floats(Ints x) { return {_mm256_cvtepi32_ps(x.v)}; }
@@ -89,34 +81,4 @@ QN_INLINE Ints broadcast(Quad x, int i) {
     return splat_ints(four);
 }
 
-// Stops the compiler from turning a chain of additions into a tree, whose leaves it would spill.
-QN_INLINE Ints in_order(__m256i x) {
-#if defined(__GNUC__) || defined(__clang__)
-    __asm__ volatile("" : "+x"(x));
-#endif
-    return {x};
-}
-
-QN_INLINE Ints widen(Ints sums) { return {_mm256_madd_epi16(sums.v, _mm256_set1_epi16(1))}; }
-QN_INLINE Ints dot(Ints sums, Ints w, Ints x) {
-    return {_mm256_add_epi32(sums.v, widen({_mm256_maddubs_epi16(w.v, x.v)}).v)};
-}
-
-// Zen's pipes are fullest when the multiplications come together, and then the additions.
-template <int kCount>
-QN_INLINE void dot_short(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
-    Ints products[kCount];
-    for (int s = 0; s < kCount; ++s) {
-        products[s] = in_order(_mm256_maddubs_epi16(w[s].v, broadcast(x, i).v));
-    }
-    for (int s = 0; s < kCount; ++s) sums[s] = in_order(_mm256_add_epi16(sums[s].v, products[s].v));
-}
-
-using Total = Ints;
-QN_INLINE Total no_total() { return splat_ints(0); }
-QN_INLINE Ints to_multiplier(Ints scale) { return reorder(scale, 0x01000100); }
-QN_INLINE Total add_scaled(Total total, Ints sums, Ints multiplier) {
-    return in_order(_mm256_add_epi32(total.v, _mm256_madd_epi16(sums.v, multiplier.v)));
-}
-
-}  // namespace qn::cpu::avx2
+}  // namespace qn::cpu::QN_ISA

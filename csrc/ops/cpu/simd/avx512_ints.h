@@ -1,6 +1,8 @@
 // AVX-512, all but the products. See ints.h.
 #pragma once
 
+#include "ops/cpu/simd/lane_gather.h"
+
 namespace qn::cpu::QN_ISA {
 
 struct Ints {
@@ -25,14 +27,26 @@ QN_INLINE __m128i load_16(const void* from) {
 QN_INLINE Ints load_table(const void* from) { return {_mm512_broadcast_i32x4(load_16(from))}; }
 QN_INLINE Ints look_up(Ints table, Ints index) { return {_mm512_shuffle_epi8(table.v, index.v)}; }
 
+// Hides where x came from. Otherwise GCC computes all rows' addresses once, and reloads each from
+// the stack for every use.
+template <class T>
+QN_INLINE T afresh(T x) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("" : "+r"(x));
+#endif
+    return x;
+}
+
 QN_INLINE void load_columns(const char* rows, size_t stride, Ints (&c)[4]) {
     __m512i r[4];
+    const size_t far = afresh(4 * stride), farthest = afresh(12 * stride);
     QN_UNROLL
     for (int i = 0; i < 4; ++i, rows += stride) {
-        r[i] = _mm512_inserti32x4(_mm512_castsi128_si512(load_16(rows)), load_16(rows + 4 * stride),
-                                  1);
-        r[i] = _mm512_inserti32x4(r[i], load_16(rows + 8 * stride), 2);
-        r[i] = _mm512_inserti32x4(r[i], load_16(rows + 12 * stride), 3);
+        const char* row = afresh(rows);
+        // Zen 4 loads into half a vector twice as fast as into a whole one.
+        const __m256i low = _mm256_set_m128i(load_16(row + far), load_16(row)),
+                      high = _mm256_set_m128i(load_16(row + farthest), load_16(row + 2 * far));
+        r[i] = _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
     }
     const __m512i a = _mm512_unpacklo_epi32(r[0], r[1]), b = _mm512_unpacklo_epi32(r[2], r[3]);
     c[0].v = _mm512_unpacklo_epi64(a, b);
@@ -62,19 +76,29 @@ QN_INLINE __m512i look_up_words(const uint16_t* table, __m512i index) {
     }
 }
 
-// By permutations, as the gather instruction is slow on AMD's processors and on many of Intel's.
-template <int kCount, int kEntries>
-QN_INLINE void gather(const Grid<kEntries>& grid, const Ints& x, Ints* entries) {
-    constexpr __mmask64 kLowHalves = 0x3333333333333333;
-    const Ints levels = load_table(grid.levels), nibbles = splat_ints(0x0f0f0f0f);
-    const __m512i swap = lane_order(0x01000302).v;
-    QN_UNROLL
-    for (int i = 0; i < kCount / 2; ++i) {
-        const Ints packed{look_up_words<kEntries>(grid.packed, (x >> 8 * i).v)};
-        const __m512i front = look_up(levels, packed & nibbles).v,
-                      back = look_up(levels, packed >> 4 & nibbles).v;
-        entries[i].v = _mm512_mask_shuffle_epi8(front, ~kLowHalves, back, swap);
-        entries[i + kCount / 2].v = _mm512_mask_shuffle_epi8(back, kLowHalves, front, swap);
+// By permutations, unless the grid is so large that they cost more than loads.
+template <int kCount, int kEntries, int kWeights>
+QN_INLINE void gather(const Grid<kEntries, kWeights>& grid, const Ints& x, Ints* entries) {
+    if constexpr (kEntries > 512) {
+        __m256i low[kCount], high[kCount];
+        gather_lanes(grid.entries, reinterpret_cast<const char*>(&x), low);
+        gather_lanes(grid.entries, reinterpret_cast<const char*>(&x) + 32, high);
+        for (int i = 0; i < kCount; ++i)
+            entries[i].v = _mm512_inserti64x4(_mm512_castsi256_si512(low[i]), high[i], 1);
+    } else {
+        constexpr __mmask64 kLowHalves = 0x3333333333333333;
+        const __m512i swap = lane_order(0x01000302).v;
+        const auto expand = [levels = load_table(grid.levels)](Ints packed, int half) {
+            if constexpr (kWeights == 8) return packed >> 2 * half & splat_ints(0x33333333);
+            return look_up(levels, packed >> 4 * half & splat_ints(0x0f0f0f0f));
+        };
+        QN_UNROLL
+        for (int i = 0; i < kCount / 2; ++i) {
+            const Ints packed{look_up_words<kEntries>(grid.packed, (x >> 8 * i).v)};
+            const __m512i front = expand(packed, 0).v, back = expand(packed, 1).v;
+            entries[i].v = _mm512_mask_shuffle_epi8(front, ~kLowHalves, back, swap);
+            entries[i + kCount / 2].v = _mm512_mask_shuffle_epi8(back, kLowHalves, front, swap);
+        }
     }
 }
 

@@ -49,8 +49,8 @@ QN_INLINE Ints reorder(Ints x, uint32_t order) {
     return look_up(x, {vld1q_u32(index)});
 }
 QN_INLINE Ints distance(Ints a, Ints b) { return from_bytes(vabdq_u8(as_bytes(a), as_bytes(b))); }
-template <int kCount, int kEntries>
-QN_INLINE void gather(const Grid<kEntries>& grid, const Ints& x, Ints* entries) {
+template <int kCount, int kEntries, int kWeights>
+QN_INLINE void gather(const Grid<kEntries, kWeights>& grid, const Ints& x, Ints* entries) {
     constexpr int kBits = 32 / kCount;
     uint32_t indices[kLanes];
     store(indices, x);

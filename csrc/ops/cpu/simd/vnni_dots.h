@@ -1,16 +1,38 @@
-// The products of ints.h, for AVX-512 with VNNI.
+// The products of ints.h, for VNNI in either width.
 #pragma once
 
+#ifdef QN_ISA_AVX512
 #include "ops/cpu/simd/avx512_ints.h"
+#else
+#include "ops/cpu/simd/avx2_ints.h"
+#endif
 
-namespace qn::cpu::avx512 {
+namespace qn::cpu::QN_ISA {
 
 inline constexpr bool kSignedWeights = false, kShortSums = false;
 
 QN_INLINE Ints widen(Ints sums) { return sums; }
+#ifdef QN_ISA_AVX512
 QN_INLINE Ints dot(Ints sums, Ints w, Ints x) { return {_mm512_dpbusd_epi32(sums.v, w.v, x.v)}; }
+#else
+QN_INLINE Ints dot(Ints sums, Ints w, Ints x) {
+    return {_mm256_dpbusd_avx_epi32(sums.v, w.v, x.v)};
+}
+#endif
+
 template <int kCount>
 QN_INLINE void dot_short(Ints (&sums)[kCount], const Ints (&w)[kCount], Quad x, int i) {
+#if defined(QN_ISA_AVX512) && defined(__GNUC__)
+    if constexpr (kCount == 1) {
+        // GCC would spend an instruction of its own on the broadcast.
+        __m512i sum = sums[0].v;
+        __asm__ volatile("vpdpbusd %2%{1to16%}, %1, %0"
+                         : "+v"(sum)
+                         : "v"(w[0].v), "m"(*reinterpret_cast<const int8_t (*)[4]>(x + 4 * i)));
+        sums[0].v = sum;
+        return;
+    }
+#endif
     for (int s = 0; s < kCount; ++s) sums[s] = dot(sums[s], w[s], broadcast(x, i));
 }
 
@@ -23,4 +45,4 @@ QN_INLINE Total add_scaled(Total total, Ints sums, Ints multiplier) {
     return fma(to_floats(sums), as_floats(multiplier), total);
 }
 
-}  // namespace qn::cpu::avx512
+}  // namespace qn::cpu::QN_ISA

@@ -1,6 +1,7 @@
-// The product with one token, which has no use for a panel and waits only for memory.
+// The product with a few tokens, which has no use for a panel and waits mostly for memory.
 //
-// An Unpacker's multiply_strip(product, blocks, ahead) returns a strip's rows times the token.
+// An Unpacker's multiply_strip(product, blocks, ahead, sums) multiplies a strip's rows by as many
+// tokens as there are sums. Those beyond the product's repeat its last.
 #pragma once
 
 #include "ops/cpu/products/panel.h"
@@ -33,26 +34,29 @@ struct Ahead {
     }
 };
 
-template <class Unpacker>
-class LoneToken {
+template <class Unpacker, int kTokens>
+class FewTokens {
 public:
-    explicit LoneToken(const Product& product) : p(product) {}
+    explicit FewTokens(const Product& product) : p(product) {}
 
     // Returns the number of rows done: all whole strips.
     int multiply() const {
         int lane_rows = p.n_rows / kLanes;
         if (lane_rows % 2 == 0) --lane_rows;  // an even count would put the lanes in one cache set
         int row = 0;
-        if (lane_rows > 0 && lane_rows * p.row_bytes >= kShortestStream) {
-            multiply_streams(lane_rows);
-            row = lane_rows * kLanes;
+        if constexpr (kTokens == 1) {
+            if (lane_rows > 0 && lane_rows * p.row_bytes >= kShortestStream) {
+                multiply_streams(lane_rows);
+                row = lane_rows * kLanes;
+            }
         }
         const int strips_ahead = int((kLead - 1) / (kLanes * p.row_bytes) + 1);
         const int lead = strips_ahead * kLanes < p.n_rows ? strips_ahead * kLanes : p.n_rows;
         for (; row + kLanes <= p.n_rows; row += kLanes) {
             const Blocks blocks{p.weights + row * p.row_bytes, p.row_bytes};
-            write_strip(*p.tokens, row, p.n_rows,
-                        Unpacker::multiply_strip(p, blocks, strip_at(row + lead)));
+            Floats sums[kTokens];
+            Unpacker::multiply_strip(p, blocks, strip_at(row + lead), sums);
+            for (int t = 0; t < p.n_tokens; ++t) write_strip(p.tokens[t], row, p.n_rows, sums[t]);
         }
         return row;
     }
@@ -60,7 +64,7 @@ public:
 private:
     static constexpr size_t kSpanBytes = Unpacker::size(kSpan);
     // Bytes to prefetch ahead: alone, and behind the hardware's prefetcher.
-    static constexpr size_t kLead = 8192, kStreamLead = 1024;
+    static constexpr size_t kLead = 8192, kStreamLead = 512;
     static constexpr size_t kShortestStream = 24 << 10;
 
     // Adjacent rows, which may lie beyond this product, from front to back.
@@ -72,18 +76,19 @@ private:
     }
 
     // Each lane reads consecutive rows of its own. The hardware follows such long streams, and
-    // keeps more of their lines in flight than our prefetches can.
+    // keeps more of their lines in flight than our prefetches can. Only a lone token needs that.
     void multiply_streams(int lane_rows) const {
         const Token& token = *p.tokens;
         for (int i = 0; i < lane_rows; ++i) {
             const Blocks blocks{p.weights + i * p.row_bytes, lane_rows * p.row_bytes};
             const Ahead along{reinterpret_cast<uintptr_t>(blocks.first) + kStreamLead,
                               blocks.stride, kSpanBytes};
-            const Floats sums = Unpacker::multiply_strip(
-                p, blocks, i + 1 < lane_rows ? along : strip_at(lane_rows * kLanes));
+            Floats sums[kTokens];
+            Unpacker::multiply_strip(
+                p, blocks, i + 1 < lane_rows ? along : strip_at(lane_rows * kLanes), sums);
             float lanes[kLanes] = {};
             for (int l = 0; l < kLanes && token.base; ++l) lanes[l] = token.base[l * lane_rows + i];
-            store(lanes, fma(splat(token.factor), sums, load(lanes)));
+            store(lanes, fma(splat(token.factor), sums[0], load(lanes)));
             for (int l = 0; l < kLanes; ++l) token.y[l * lane_rows + i] = lanes[l];
         }
     }

@@ -59,9 +59,17 @@ Engine::Engine(const std::vector<const Device*>& devices, qn_kernels kernels, in
     tiers_.tuned[devices.back()] = own(std::make_unique<cpu::CpuTier>());
 #ifdef QN_CUDA
     const std::vector<const Device*> gpus(devices.begin(), devices.end() - 1);
-    if (gpus.empty() ||
-        !std::all_of(gpus.begin(), gpus.end(), [](auto* gpu) { return has_cuda_tier(*gpu); }))
+    if (gpus.empty()) return;
+    for (const Device* gpu : gpus) {
+        if (has_cuda_tier(*gpu)) continue;
+        if (gpu->kind == DeviceKind::cuda) {
+            log(QN_LOG_WARNING, join(gpu->name,
+                                     " is below compute capability 8.0, so all of the model's GPUs "
+                                     "run the slower portable kernels. Name only newer GPUs as its "
+                                     "devices to get the tuned ones."));
+        }
         return;
+    }
     cuda_runner_ = cuda::make_runner(backends_);
     for (const Device* gpu : gpus) {
         cuda::select_gpu(gpu->index);

@@ -42,5 +42,4 @@ qn_hopper_sources(qn_core products/matrix/experts_narrow_hopper.cu
     products/matrix/experts_wide_hopper.cu
     products/matrix/kernel_hopper.cu
     products/matrix/long_hopper.cu)
-target_sources(qn_core PRIVATE program/partition.cpp program/program.cpp)
-qn_hopper_sources(qn_core program/kernel_hopper.cu)
+target_sources(qn_core PRIVATE program/kernel.cu program/partition.cpp program/program.cpp)

@@ -25,6 +25,15 @@ public:
         asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
     }
 
+    // Needs the copy engine.
+    __device__ void arrive_and_wait() {
+        asm volatile(
+            "{ .reg .b64 state; .reg .pred done; mbarrier.arrive.shared.b64 state, [%0];\n"
+            "again: mbarrier.try_wait.shared.b64 done, [%0], state;\n"
+            "@!done bra again; }" ::"r"(address())
+            : "memory");
+    }
+
     // Stands in for others, but not for the last.
     __device__ void arrive_for(int n_arrivals) {
         asm volatile("mbarrier.arrive.noComplete.shared.b64 _, [%0], %1;" ::"r"(address()),

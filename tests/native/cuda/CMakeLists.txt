@@ -68,16 +68,32 @@ qn_cuda_test(attention TESTS attention_test.cpp
         attention/prefill.cu attention/rope.cu
     HOPPER_KERNELS attention/prefill_hopper.cu)
 qn_cuda_test(products
-    TESTS products_bench.cpp products_test.cpp program_test.cpp random_matrix.cpp
-    KERNELS counters.cpp delta/step.cu program/partition.cpp program/program.cpp
+    TESTS products_bench.cpp products_test.cpp program_bench.cpp program_test.cpp
+        layer_stack.cpp random_matrix.cpp
+    KERNELS counters.cpp delta/step.cu program/kernel.cu program/partition.cpp program/program.cpp
         products/matrix/plan.cpp products/matrix/kernel.cu
         products/convert.cu products/matrix/parts.cu products/matrix/dispatch.cu
         products/matrix/experts.cpp products/vector/experts_down.cu
         products/vector/experts_up.cu products/vector/project.cu products/weights.cu
         products/products.cpp products/swiglu.cu products/vector/plan.cpp
         products/slab/plan.cpp products/slab/project.cu
-    HOPPER_KERNELS delta/step_hopper.cu program/kernel_hopper.cu
+    HOPPER_KERNELS delta/step_hopper.cu
         products/matrix/experts_narrow_hopper.cu
         products/matrix/experts_wide_hopper.cu
         products/matrix/kernel_hopper.cu
         products/matrix/long_hopper.cu)
+
+# Programs divide their work by the GPU: an RTX 3060, 3090, 4090 and 5090.
+function(qn_program_test n_sms baseline checks)
+    if(TARGET emulated_products)
+        set(name emulated_programs_${baseline}_${n_sms})
+        add_test(NAME ${name} COMMAND emulated_products "programs: ${checks}")
+        set_tests_properties(${name} PROPERTIES
+            ENVIRONMENT "EMULATED_SMS=${n_sms};QWEN3NEXT_CUDA_BASELINE=${baseline}")
+    endif()
+endfunction()
+qn_program_test(28 1 "any number")
+qn_program_test(82 1 "any number")
+qn_program_test(128 1 "any number")
+qn_program_test(170 rtx50 "any number")
+qn_program_test(12 rtx50 "wide")

@@ -31,6 +31,10 @@ public:
 
     // The `count` largest logits and their experts, best first. Among equals the lower expert wins.
     __device__ __forceinline__ const Choice* rank(int count, Shortlist& list) {
+        return rank(count, list, list.ranked);
+    }
+
+    __device__ __forceinline__ const Choice* rank(int count, Shortlist& list, Choice* ranked) {
         uint32_t present = (1 << kEach) - 1;
         if (offset(kEach - 1) >= left_) {
 #pragma unroll
@@ -50,10 +54,10 @@ public:
                     rank += list.entries[first + j] > entry;
             }
             if (rank < count)
-                list.ranked[rank] = {int(~uint32_t(entry)), from_sort_key(uint32_t(entry >> 32))};
+                ranked[rank] = {int(~uint32_t(entry)), from_sort_key(uint32_t(entry >> 32))};
         }
         __syncwarp();
-        return list.ranked;
+        return ranked;
     }
 
 private:

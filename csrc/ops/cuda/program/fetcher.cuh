@@ -1,110 +1,124 @@
-// The warp that chooses experts and fetches weights, up to two products ahead of the others.
+// The warps that choose experts and bring weights into the ring, as far ahead of the multipliers as
+// it has room, whichever pass those are in. All of them place every piece, and take turns to fetch.
 #pragma once
 
 #include "ops/cuda/products/choice.cuh"
 #include "ops/cuda/program/delta_net.cuh"
+#include "ops/cuda/program/piece.cuh"
 
 namespace qn::cuda::program {
 
+// A lone warp takes several cycles an instruction. So lanes prepare a piece each, which leaves little
+// to do for one piece after the other, and little after the wait for the experts.
+template <bool kBulk>
 class Fetcher {
 public:
-    __device__ __forceinline__ void run(int n_passes) {
-        int before_last = -1;
+    __device__ __forceinline__ Fetcher(const Program& program, int rank)
+        : program_(program), rank_(rank), next_(rank), allocator_(program.ring_end - program.ring_begin) {}
+
+    __device__ __forceinline__ void run() {
 #pragma unroll 1
-        for (int pass = 0;; ++pass) {
-            if (pass < n_passes && shared().tasks[pass].kind == Work::kDeltaNet) continue;
-            // This product's weights take the place of those before the last.
-            retire(pass < n_passes ? before_last : pass - 1);
-            if (pass == n_passes) return;
-            fetch(shared().tasks[pass]);
-            shared().asked[pass].arrive();
-            before_last = last_, last_ = pass;
+        for (int pass = 0; pass < program_.n_passes; ++pass) {
+            const Task& task = shared().tasks[pass];
+            if (task.kind == Work::kDeltaNet) continue;
+#pragma unroll 1
+            for (int index = 0; index < task.n_turns; ++index) {
+                const Turn turn(task, index);
+#pragma unroll 1
+                for (int first = 0; first < turn.n_pieces(); first += kWarp) fetch(pass, turn, first);
+            }
         }
+        push_convs();
     }
 
 private:
-    // Pieces are asked for in waves. Polls queue behind them, so a projection's, which are fetched
-    // early, may only fill a window. Experts are awaited, and have no such limit.
-    static constexpr int kWaveBytes = 20000, kWindowBytes = 48000;
+    __device__ __forceinline__ static void wait(Barrier (&barriers)[Ring::kStages], int piece) {
+        Barrier& barrier = barriers[Ring::stage_of(piece)];
+        kBulk ? barrier.wait(Ring::phase_of(piece)) : barrier.poll(Ring::phase_of(piece));
+    }
 
-    // Waits for the passes up to `last`.
-    __device__ __forceinline__ void outlast(int last) {
+    // Up to 32 of the turn's pieces.
+    __device__ __forceinline__ void fetch(int pass, const Turn& turn, int first_in_turn) {
+        const Task& task = shared().tasks[pass];
+        Ring& ring = shared().ring;
+        const int lane = lane_index(), n_fetchers = program_.resources.n_fetchers;
+        const int first = allocator_.n_placed(), count = min(turn.n_pieces() - first_in_turn, kWarp);
+        Piece piece(task, turn, first_in_turn + min(lane, count - 1));
+        const auto [offset, n_evicted, awaited] = allocator_.place(piece.room, count, task.logits ? program_.resources.qx : program_.resources.window_bytes);
+        const int place = program_.ring_begin + offset, later = first + lane - next_;
+        if (lane < count && later >= 0 && later == quotient(later, n_fetchers) * n_fetchers)
+            announce(piece, Ring::stage_of(first + lane), place);
+        __syncwarp();
+
+        if (task.kind == Work::kExpertsDown || task.slot >= 0) {
+            const bool is_routed = piece.slot < task.n_used;
+            const Choice* const best = choose(pass);
+            if (is_routed) piece.runs.from += best[piece.slot].expert * piece.expert_bytes;
+        }
 #pragma unroll 1
-        for (; n_ended_ <= last; ++n_ended_)
-            await_exit(n_ended_), shared().finished[n_ended_].wait(0);
+        for (; next_ < first + count; next_ += n_fetchers) {
+            const Runs runs = piece.runs.in_lane(next_ - first);
+            uint8_t* const to = dynamic_shared<uint8_t>() + __shfl_sync(kAllLanes, place, next_ - first);
+            const int n_gone = __shfl_sync(kAllLanes, n_evicted, next_ - first),
+ earlier = __shfl_sync(kAllLanes, awaited, next_ - first);
+#pragma unroll 1
+            for (; n_drained_ < n_gone; ++n_drained_) wait(ring.drained, n_drained_);
+            Barrier& filled = ring.filled[Ring::stage_of(next_)];
+            if (earlier >= n_drained_) wait(ring.filled, earlier);
+            if constexpr (kBulk) {
+                runs.copy_in_bulk(to, filled);
+            } else {
+                runs.copy_by_lanes(to, filled);
+            }
+        }
+    }
+
+    __device__ __forceinline__ static void announce(const Piece& piece, int stage, int place) {
+        Ring& ring = shared().ring;
+        ring.places[stage] = place;
+        const int n_absent = Ring::kReaders - piece.n_readers * kWarp;
+        if (n_absent > 0) ring.drained[stage].arrive_for(n_absent);
+        if constexpr (kBulk) {
+            ring.filled[stage].arrive_expecting(piece.runs.bytes);
+        } else {
+            ring.filled[stage].arrive();
+        }
+    }
+
+    // Every block repeats the choice, which costs less than handing it on.
+    __device__ __forceinline__ const Choice* choose(int pass) {
+        const Task& task = shared().tasks[pass];
+        const int choice = task.choice, n_experts = task.n_experts, n_used = task.n_used;
+        Choice* const best = shared().choices[choice];
+        if (choice == last_choice_) return best;
+        last_choice_ = choice;
+        if (rank_ > 0) return wait_for(shared().chosen[choice]), best;
+
+        wait_for(shared().finished[pass - (task.kind == Work::kExpertsDown ? 2 : 1)]);
+        const float* const logits = task.logits + shared().half;
+        Logits all = await([&] { return Logits(logits, n_experts); });
+        all.rank(n_used, shared().shortlist, best);
+        shared().chosen[choice].arrive();
+        return best;
     }
 
     // The pass after a delta net has had results from all of its parts, which have therefore read
     // the conv's state.
-    __device__ __forceinline__ void retire(int last) {
+    __device__ __forceinline__ void push_convs() const {
 #pragma unroll 1
-        for (; n_retired_ <= last; ++n_retired_) {
-            outlast(n_retired_);
-            const Task& before = shared().tasks[max(n_retired_ - 1, 0)];
-            if (before.kind == Work::kDeltaNet) push_conv(shared().delta_nets[before.delta_net]);
+        for (int pass = 0; pass < program_.n_passes; ++pass) {
+            const Task& task = shared().tasks[pass];
+            if (task.kind != Work::kDeltaNet || task.delta_net % program_.resources.n_fetchers != rank_) continue;
+            wait_for(shared().finished[pass + 1]);
+            push_conv(shared().delta_nets[task.delta_net]);
         }
     }
 
-    // The choice stays in the shortlist until other logits come.
-    __device__ __forceinline__ void choose(const Task& task) {
-        if (task.logits == ranked_) return;
-        ranked_ = task.logits;
-        shared().finished[last_].wait(0);
-        const float* const logits = task.logits + shared().half;
-        const int n_experts = task.n_experts, n_used = task.n_used;
-        Logits all = await([&] { return Logits(logits, n_experts); });
-        all.rank(n_used, shared().shortlist);
-    }
-
-    // A lane takes a piece.
-    __device__ __forceinline__ void fetch(const Task& task) {
-        const int lane = lane_index(), n_pieces = task.n_pieces();
-        const int unit = quotient(lane, task.n_slots), slot = lane - unit * task.n_slots;
-        const bool is_up = task.kind == Work::kExpertsUp;
-        const Strip strip = task.strips[is_up ? unit % 2 : slot == task.n_slots - 1];
-        const int first_row = (unit >> is_up) * strip.tile_rows;
-        const int bytes = min(task.n_rows - first_row, strip.tile_rows) * strip.row_bytes;
-        const int depth = task.depth(unit, slot), piece = n_fetched_ + lane;
-        const bool evicts = depth + strip.tiling.tile_bytes() + last_bytes_ > kWeightBytes;
-        const int tile_bytes = task.strips[0].tiling.tile_bytes();
-        const int wave = max(quotient(kWaveBytes, tile_bytes), 1);
-        const int window =
-            max(quotient(task.kind == Work::kProject ? kWindowBytes : kWeightBytes, tile_bytes), 2);
-        const uint8_t* from = strip.data + first_row * strip.row_bytes;
-        uint8_t* const to = shared().weights + task.place(depth, strip);
-
-        if (task.kind == Work::kExpertsDown || task.slot >= 0) {
-            choose(task);
-            const Choice* const best = shared().shortlist.ranked;
-            const int chosen = is_up ? task.slot : slot;
-            if (chosen < task.n_used) from += best[chosen].expert * strip.expert_bytes;
-        }
-#pragma unroll 1
-        for (int turn = 0; turn < n_pieces; turn += wave) {
-            const bool has_turn = lane >= turn && lane < min(turn + wave, n_pieces);
-            if (__any_sync(kAllLanes, has_turn && evicts)) outlast(last_);
-            if (has_turn) {
-                if (piece >= window) shared().fetched[piece - window].wait(0);
-                copy(to, from, bytes, strip, shared().fetched[piece]);
-            }
-            __syncwarp();
-        }
-        n_fetched_ += n_pieces, last_bytes_ = task.n_units * task.unit_bytes();
-    }
-
-    __device__ __forceinline__ static void copy(uint8_t* to, const uint8_t* from, int bytes,
-                                                const Strip& strip, Barrier& barrier) {
-        const int each = strip.tiling.copy_rows * strip.row_bytes;
-        bytes = round_up(bytes, 16);
-        barrier.arrive_expecting(bytes);
-#pragma unroll 1
-        for (; bytes > 0; bytes -= each, from += each, to += strip.tiling.pitch)
-            copy_bytes(to, from, min(bytes, each), barrier);
-    }
-
-    int n_fetched_ = 0, n_ended_ = 0, n_retired_ = 0;
-    int last_ = -1, last_bytes_ = 0;  // the product before this one, and its weights
-    const float* ranked_ = nullptr;
+    const Program& program_;
+    const int rank_;
+    int next_;  // piece that this fetcher takes
+    int n_drained_ = 0, last_choice_ = -1;
+    RingAllocator allocator_;
 };
 
 }  // namespace qn::cuda::program

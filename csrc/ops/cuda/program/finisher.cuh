@@ -1,4 +1,4 @@
-// The warps that add up a product's terms, in a fixed order, and publish the results. A thread
+// The warps that add up a round's terms, in a fixed order, and publish the results. A thread
 // takes a row at a time, and has all but the terms in hand before they come.
 #pragma once
 
@@ -12,36 +12,42 @@ class Finisher {
 public:
     static constexpr int kThreads = kFinishers * kWarp;
 
-    __device__ __forceinline__ Finisher(const Task& task, int thread, int half)
+    __device__ __forceinline__ Finisher(const Task& task, int round, Meetings meetings, int thread,
+                                        int half)
         : task_(task),
+          meetings_(meetings),
           thread_(thread),
           half_(half),
-          n_rows_(task.n_rows),
-          n_columns_(task.n_columns()),
-          pitch_(task.pitch),
+          first_row_(round * task.sweep.round_rows),
+          n_rows_(min(task.n_rows - first_row_, int(task.sweep.round_rows))),
+          n_columns_(task.sweep.slice_columns),
+          pitch_(task.sweep.pitch),
           tile_rows_(task.strips[0].tile_rows),
-          published_(opaque_pointer(task.published + half)),
-          y_(opaque_pointer(task.y)) {}
+          published_(opaque_pointer(task.published ? task.published + half + first_row_ : nullptr)),
+          y_(opaque_pointer(task.y ? task.y + first_row_ : nullptr)) {}
 
     // While the multipliers work, shared memory is slow to answer: what can be is read before.
-    __device__ __forceinline__ void run(Barrier& asked) const {
-        const bool has_norm = task_.norm, is_up = task_.kind == Work::kExpertsUp;
+    __device__ __forceinline__ void run() const {
+        const bool has_norm = task_.norm, is_gated = task_.kind == Work::kGated;
         const int n_in = opaque(task_.n_in);
         const float eps = task_.eps;
-        // A product with a residual has no more rows than there are threads.
+        // A round with a residual has no more rows than there are threads.
         const Source source = task_.residual;
         const bool has_residual = source.data && thread_ < n_rows_;
-        const float* const residual = source.data + (source.is_published ? half_ : 0) + thread_;
+        const float* const residual =
+            source.data + (source.is_published ? half_ : 0) + first_row_ + thread_;
         const auto read_residual = [&] { return has_residual ? load_relaxed(residual) : 0; };
         float addend = read_residual();
-        meet(kInputsReady);
+#pragma unroll 1
+        for (int left = task_.sweep.round_turns(); left > 1; --left)
+            meetings_.inputs_ready(), meetings_.terms_ready();
+        meetings_.inputs_ready();
 
-        asked.wait(0);
-        if (n_rows_ == 0) return meet(kTermsReady);
+        if (n_rows_ == 0) return meetings_.terms_ready();
         const float factor = has_norm ? rms_factor(total(shared().squares), n_in, eps) : 1;
-        if (is_up) {
+        if (is_gated) {
             // Each tile of gate is followed by that of up.
-            const float weight = factor * expert_weight();
+            const float weight = task_.logits ? factor * expert_weight() : factor;
             const int apart = opaque(tile_rows_ * pitch_);
             finish(thread_ + (thread_ & -tile_rows_), 2 * kThreads, [&](const float* terms) {
                 return silu(factor * total(terms)) * (weight * total(terms + apart));
@@ -58,22 +64,22 @@ private:
     template <class Result>
     __device__ __forceinline__ void finish(int first_sum, int step, Result result) const {
         int terms = opaque(first_sum * pitch_);
-        meet(kTermsReady);
+        meetings_.terms_ready();
 #pragma unroll 1
         for (int row = thread_; row < n_rows_; row += kThreads, terms += step * pitch_) {
             const float value = result(shared().terms + terms);
-            publish(published_ + row, value);
+            if (published_) publish(published_ + row, value);
             if (y_) y_[row] = value;
         }
     }
 
-    // The fetcher has chosen the experts before it asks for their weights.
     __device__ __forceinline__ float expert_weight() const {
         if (task_.slot < 0) {
             const float* const logit = task_.shared_logit + half_;
             return sigmoid(await([&] { return load_relaxed(logit); }));
         }
-        const Choice choice = weigh(shared().shortlist.ranked, task_.n_used, 0);
+        wait_for(shared().chosen[task_.choice]);
+        const Choice choice = weigh(shared().choices[task_.choice], task_.n_used, 0);
         return __shfl_sync(kAllLanes, choice.value, task_.slot);
     }
 
@@ -84,7 +90,7 @@ private:
         };
         float4 sum = four(0) + four(4);
         if (n_columns_ != 8) {
-            static_assert(kMultipliers == 24);
+            static_assert(kMaxMultipliers == 24);
             const auto last = [&](int i) {
                 return i <= n_columns_ % 4 ? terms[n_columns_ - i] : 0;
             };
@@ -95,7 +101,8 @@ private:
     }
 
     const Task& task_;
-    const int thread_, half_, n_rows_, n_columns_, pitch_, tile_rows_;
+    const Meetings meetings_;
+    const int thread_, half_, first_row_, n_rows_, n_columns_, pitch_, tile_rows_;
     float *const published_, *const y_;
 };
 

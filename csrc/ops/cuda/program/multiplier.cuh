@@ -31,16 +31,17 @@ __device__ __forceinline__ gemv::Values await_heads(const Task& task, const Job&
     return input.x;
 }
 
-__device__ __noinline__ inline void convert(int pass, int warp) {
+__device__ __noinline__ inline void convert(int pass, int parity, int warp) {
     const Task& task = shared().tasks[pass];
-    const Job& job = plan_of(pass).jobs[warp];
-    const int size = job.size, column = job.column;
+    const Job& job = shared().plans[parity].jobs[warp];
+    const int size = job.size, member = job.member;
     const bool is_quantized = job.is_quantized;
+    const float earlier_squares = job.accumulates && lane_index() == 0 ? shared().squares[member] : 0;
     uint8_t* const input = shared().inputs + job.input;
     gemv::Values x;
     float squares = 0;
     // The last pass's terms are then free, and its results have had time to arrive.
-    if (pass > 0) shared().finished[pass - 1].wait(0);
+    if (job.opens_pass && pass > 0) wait_for(shared().finished[pass - 1]);
     if (job.follows_delta_net) {
         x = await_heads(task, job);
     } else {
@@ -49,50 +50,60 @@ __device__ __noinline__ inline void convert(int pass, int warp) {
         x = await([&] { return gemv::Values::load<true>(source, size); }, job.is_published);
         if (norm) squares = x.weigh(weights);
     }
-    // The sum is in both branches, so that its latency overlaps with the conversion's.
+    // It is in both branches, so that the sum's latency overlaps with the conversion's.
+    const auto note = [&](float unit) {
+        const float total = earlier_squares + warp_sum(squares);
+        if (lane_index() == 0) shared().squares[member] = total, shared().units[member] = unit;
+    };
     if (is_quantized) {
-        const float unit = at<gemv::Digits>(input).convert(x);
-        shared().squares[column] = warp_sum(squares), shared().units[column] = unit;
+        note(at<gemv::Digits>(input).convert(x));
     } else {
-        x.store(&at<float>(input));
-        shared().squares[column] = warp_sum(squares), shared().units[column] = 1;
+        x.store(&at<float>(input)), note(1);
     }
 }
 
 template <class Tile>
-__device__ __forceinline__ void multiply(int pass, int warp) {
-    const Job& job = plan_of(pass).jobs[warp];
-    const bool converts = job.converts;
-    if (converts) convert(pass, warp);
-    const LaneRows rows = plan_of(pass).rows[job.strip][lane_index()];
-    const Position walk = job.walk, step = job.step;
-    int upper = walk.bytes + rows.upper, lower = walk.bytes + rows.lower;
-    int piece = walk.piece, term = walk.term + rows.term;
-    const int size = job.size, input = job.input, column = job.column;
-    converts ? signal_inputs() : meet(kInputsReady);
+__device__ __forceinline__ void multiply(int pass, int parity, Meetings meetings, int warp) {
+    const Plan& plan = shared().plans[parity];
+    const Job& job = plan.jobs[warp];
+    const bool converts = job.converts, goes_ahead = converts && job.opens_pass;
+    if (converts) convert(pass, parity, warp);
+    const LaneRows rows = plan.rows[job.strip][lane_index()];
+    const int upper = rows.upper + ((rows.upper_skew + job.skew) & 15) + job.offset,
+              lower = rows.lower + ((rows.lower_skew + job.skew) & 15) + job.offset;
+    const int piece_step = job.piece_step, end_piece = job.end_piece, term_step = job.term_step;
+    int piece = job.piece, term = job.term + rows.term;
+    const int size = job.size, input = job.input, member = job.member;
+    const bool accumulates = job.accumulates && rows.has_term;
+    meetings.inputs_ready(goes_ahead);
 
     const Tile tile(shared().inputs + input, size, &shared().books);
-    const float unit = shared().units[column];
+    const float unit = shared().units[member];
+    Ring& ring = shared().ring;
 #pragma unroll 1
     do {
-        shared().fetched[piece].wait(0);
-        const float sum =
-            Tile::reduce(tile.multiply(shared().weights + upper, shared().weights + lower));
-        if (rows.has_term) shared().terms[term] = unit * sum;
-        upper += step.bytes, lower += step.bytes, term += step.term;
-    } while ((piece += step.piece) < walk.end_piece);
+        const int stage = Ring::stage_of(piece);
+        wait_for(ring.filled[stage], Ring::phase_of(piece));
+        const uint8_t* const weights = dynamic_shared<uint8_t>() + ring.places[stage];
+        const float before = accumulates ? shared().terms[term] : 0;
+        const float sum = Tile::reduce(tile.multiply(weights + upper, weights + lower));
+        if (rows.has_term) shared().terms[term] = before + unit * sum;
+        ring.drained[stage].arrive();
+        term += term_step;
+    } while ((piece += piece_step) < end_piece);
 }
 
-// Inlined in the loop over passes, every format would keep values of its own in registers.
-__device__ __noinline__ inline void run_job(int pass, int warp) {
-    if (const Job& job = plan_of(pass).jobs[warp]; job.multiplies) {
-        with_format(ggml_type(job.type),
-                    [&](auto format) { multiply<gemv::TileOf<decltype(format)>>(pass, warp); });
+// Inlined in the loop over turns, every format would keep values of its own in registers.
+__device__ __noinline__ inline void run_job(int pass, int parity, Meetings meetings, int warp) {
+    if (const Job& job = shared().plans[parity].jobs[warp]; job.multiplies) {
+        with_format(ggml_type(job.type), [&](auto format) {
+            multiply<gemv::TileOf<decltype(format)>>(pass, parity, meetings, warp);
+        });
     } else {
-        if (job.converts) convert(pass, warp);
-        meet(kInputsReady);
+        if (job.converts) convert(pass, parity, warp);
+        meetings.inputs_ready();
     }
-    meet(kTermsReady);
+    meetings.terms_ready();
 }
 
 }  // namespace qn::cuda::program

@@ -5,141 +5,138 @@
 namespace qn::cuda::program {
 namespace {
 
-// A longer product is bound by memory, and does as well in a kernel of its own.
-constexpr int kMaxTurns = 3;
-constexpr int kMaxResiduals = kFinishers * 32;  // in a block
-
-// Rows that blocks of their own will take, and the bytes of a tile of them over all strips.
+// Rows that blocks of their own will take, from two matrices or from one that is named twice.
 struct Demand {
-    int n_rows, n_repeats, tile_bytes, offset;
-    bool has_residual = false;
+    Matrix first, second;
+    int offset = 0, n_repeats = 1;
 };
 
-int units_per_tile(const Pass& pass) { return pass.kind == Work::kExpertsUp ? 2 : 1; }
-
-int count_units(const Pass& pass, int share) {
-    return pass.shares[share].block_rows / pass.strips[share].tile_rows * units_per_tile(pass);
-}
+// Pieces start on a 16-byte unit if they start on a multiple of this many rows.
+int granule(const Matrix& m) { return m.quantized ? gemv::kTileRows / 2 : gemv::kFloatTileRows; }
 
 bool is_aligned(const Matrix& m, bool has_experts) {
     return (uintptr_t(m.data) | (has_experts ? m.expert_bytes : 0)) % 16 == 0;
 }
 
-Strip strip_of(const Matrix& m) {
+Strip strip_of(const Matrix& m, const Sweep& sweep, const Resources& resources) {
+    const bool is_segmented = !resources.has_bulk_copy || sweep.segment_columns < m.n_chunks();
     return {m.data,
             m.expert_bytes,
             m.type,
             m.row_bytes,
             m.chunk_bytes,
             gemv::tile_rows(m),
-            gemv::Tiling::of(m)};
+            gemv::Tiling::of(m, is_segmented ? sweep.segment_columns : 0),
+            is_segmented,
+            uint8_t(is_segmented && m.span > m.chunk_bytes ? 14 : 0)};
 }
 
-// A pass over these matrices, whose rows are as long as the first's.
-bool begin(Pass& pass, Work::Kind kind, int n_slots, const std::vector<Matrix>& matrices) {
-    pass.kind = kind, pass.n_slots = n_slots;
-    pass.n_in = matrices[0].n_in, pass.n_chunks = matrices[0].n_chunks();
-    pass.n_out = matrices[0].n_out;
-    pass.n_groups = kMultipliers / pass.n_columns();
-    pass.pitch = round_up(pass.n_columns(), 4) | 4;  // an odd number of 16-byte units
-    std::transform(matrices.begin(), matrices.end(), pass.strips, strip_of);
-    return pass.n_groups > 0 && std::all_of(matrices.begin(), matrices.end(), [&](const Matrix& m) {
-               return m.n_in == pass.n_in && is_aligned(m, kind != Work::kProject) &&
-                      pass.n_columns() * kChunk * (m.quantized ? 2 : 4) <= kInputBytes;
-           });
-}
+// The size of the fewest parts, as even as can be, into which `count` splits with `most` in each.
+int even_part(int count, int most) { return ceil_div(count, ceil_div(count, most)); }
 
-// Gives blocks as few bytes as will do for this turn over the rows. Returns whether they fit.
-bool deal(Pass& pass, const std::vector<Demand>& demands, int turn, int n_turns) {
-    pass.n_shares = int(demands.size());
-    for (int i = 0; i < pass.n_shares; ++i) {
-        const int tile = pass.strips[i].tile_rows, n_rows = demands[i].n_rows;
-        const int each = round_up(ceil_div(n_rows, n_turns), tile);
-        pass.shares[i] = {
-            0, 0, tile, turn * each, std::min((turn + 1) * each, n_rows), demands[i].offset};
+Sweep sweep_of(const Work& work, const Demand& demand, const Resources& resources) {
+    const Matrix &first = demand.first, &second = demand.second;
+    const int tile_rows = gemv::tile_rows(first), n_columns = work.n_columns();
+    const int widest =
+        std::min(resources.n_multipliers, kInputBytes / (kChunk * (first.quantized ? 2 : 4)));
+    const int tile_chunk_bytes = tile_rows * std::max(first.chunk_bytes, second.chunk_bytes);
+    const int longest = std::clamp(resources.piece_bytes / tile_chunk_bytes, 1, widest);
+    int slice = even_part(n_columns, widest), segment = even_part(slice, longest);
+    if (work.n_slots > 1) {
+        for (segment = longest; work.n_chunks % segment != 0;) --segment;
+        slice = segment * even_part(n_columns / segment, widest / segment);
     }
-    const auto bytes_with = [&](int i, int more_tiles) {
-        return (pass.shares[i].block_rows / pass.strips[i].tile_rows + more_tiles) *
-               demands[i].tile_bytes;
+
+    const bool is_gated = work.kind == Work::kGated;
+    const int pitch = round_up(slice, 4) | 4;  // an odd number of 16-byte units
+    int round_rows = kTerms / pitch / (is_gated ? 2 : 1) / tile_rows * tile_rows;
+    // A finisher's thread holds one residual.
+    if (work.residual.data) round_rows = std::min(round_rows, kFinishers * 32);
+    return {int16_t(round_rows),
+            int16_t(ceil_div(n_columns, slice)),
+            int16_t(is_gated && first.type != second.type ? 2 : 1),
+            int16_t(slice),
+            int16_t(segment),
+            int16_t(resources.n_multipliers / slice),
+            int16_t(pitch)};
+}
+
+// Gives blocks as few bytes as will do. Returns whether there are enough blocks.
+bool deal(Pass& pass, const std::vector<Demand>& demands) {
+    const auto grown_bytes = [&](int i) {
+        const Demand& d = demands[i];
+        return int64_t(pass.shares[i].block_rows + granule(d.first)) *
+               (d.first.row_bytes + d.second.row_bytes);
     };
     while (true) {
         int n_blocks = 0, lightest = -1;
         for (int i = 0; i < pass.n_shares; ++i) {
             Share& share = pass.shares[i];
-            const int n_units = count_units(pass, i);
-            if (bytes_with(i, 0) > kWeightBytes ||
-                (demands[i].has_residual && share.block_rows > kMaxResiduals) ||
-                n_units * pass.n_slots > kMaxPassPieces ||
-                n_units * pass.strips[i].tile_rows * pass.pitch > kTerms)
-                return false;
             share.first_block = n_blocks;
-            share.slot_blocks =
-                std::max(ceil_div(share.end_row - share.first_row, share.block_rows), 1);
+            share.slot_blocks = ceil_div(share.n_rows, share.block_rows);
             n_blocks += share.slot_blocks * demands[i].n_repeats;
-            if (share.slot_blocks > 1 &&
-                (lightest < 0 || bytes_with(i, 1) < bytes_with(lightest, 1)))
+            if (share.slot_blocks > 1 && (lightest < 0 || grown_bytes(i) < grown_bytes(lightest)))
                 lightest = i;
         }
         if (n_blocks <= current_gpu().n_sms) return true;
         if (lightest < 0) return false;
-        pass.shares[lightest].block_rows += pass.strips[lightest].tile_rows;
+        pass.shares[lightest].block_rows += granule(demands[lightest].first);
     }
 }
 
-std::vector<Pass> in_turns(const Pass& whole, const std::vector<Demand>& demands) {
-    for (int n_turns = 1; n_turns <= kMaxTurns; ++n_turns) {
-        std::vector<Pass> passes(n_turns, whole);
-        int turn = 0;
-        while (turn < n_turns && deal(passes[turn], demands, turn, n_turns)) ++turn;
-        if (turn == n_turns) return passes;
+// `pass` has its kind, slots, experts and residual.
+std::optional<Pass> divide(Pass pass, const std::vector<Demand>& demands,
+                           const Resources& resources) {
+    const Matrix& leader = demands[0].first;
+    pass.n_in = leader.n_in, pass.n_chunks = leader.n_chunks(), pass.n_out = leader.n_out;
+    for (const Demand& d : demands) {
+        for (const Matrix& m : {d.first, d.second}) {
+            if (m.n_in != pass.n_in || m.quantized != d.first.quantized ||
+                !is_aligned(m, pass.n_experts > 0))
+                return {};
+        }
+        const int i = pass.n_shares++;
+        const Sweep sweep = sweep_of(pass, d, resources);
+        pass.shares[i] = {0, 0, granule(d.first), d.first.n_out, d.offset, sweep};
+        pass.strips[i] = strip_of(d.first, sweep, resources);
+        if (pass.kind != Work::kProject)
+            pass.strips[i + (pass.kind == Work::kGated ? 2 : 1)] = strip_of(d.second, sweep, resources);
     }
-    return {};
+    if (!deal(pass, demands)) return {};
+    return pass;
+}
+
+Pass blank(Work::Kind kind, const float* residual = nullptr) {
+    Pass pass{};
+    pass.kind = kind, pass.n_slots = 1, pass.residual.data = residual;
+    return pass;
 }
 
 }  // namespace
 
-std::vector<Pass> partition(const Projection& p) {
-    Pass pass{};
-    if (!begin(pass, Work::kProject, 1, {p.matrices, p.matrices + p.n_matrices})) return {};
+std::optional<Pass> partition(const Projection& p, const Resources& resources) {
     std::vector<Demand> demands;
-    for (int i = 0; i < p.n_matrices; ++i) {
-        demands.push_back({p.matrices[i].n_out, 1, pass.strips[i].tiling.tile_bytes(), p.offsets[i],
-                           p.residual.data != nullptr});
-    }
-    return in_turns(pass, demands);
+    for (int i = 0; i < p.n_matrices; ++i)
+        demands.push_back({p.matrices[i], p.matrices[i], p.offsets[i]});
+    return divide(blank(Work::kProject, p.residual.data), demands, resources);
 }
 
-std::vector<Pass> partition(const ExpertsUp& m) {
-    Pass pass{};
-    const int last = m.has_shared();
-    if (!begin(pass, Work::kExpertsUp, 1, {m.gate[0], m.gate[last], m.up[0], m.up[last]}))
-        return {};
-    std::vector<Demand> demands;
-    for (int kind = 0; kind <= last; ++kind) {
-        if (m.gate[kind].type != m.up[kind].type) return {};
-        const bool is_shared = kind == Mixture::kShared;
-        demands.push_back({m.gate[kind].n_out, is_shared ? 1 : m.n_used,
-                           2 * pass.strips[kind].tiling.tile_bytes(),
-                           is_shared ? m.n_used * pass.n_out : 0});
-    }
-    return in_turns(pass, demands);
+std::optional<Pass> partition(const GatedProjection& p, const Resources& resources) {
+    return divide(blank(Work::kGated), {{p.matrices[0], p.matrices[1]}}, resources);
 }
 
-std::vector<Pass> partition(const ExpertsDown& m) {
-    Pass pass{};
-    const Matrix &routed = m.down[Mixture::kRouted], &last = m.down[m.has_shared()];
-    if (!begin(pass, Work::kExpertsDown, m.n_slots(), {routed, last}) ||
-        routed.quantized != last.quantized)
-        return {};
-    const int tile_bytes = (pass.n_slots - 1) * pass.strips[0].tiling.tile_bytes() +
-                           pass.strips[1].tiling.tile_bytes();
-    return in_turns(pass, {{routed.n_out, 1, tile_bytes, 0, m.residual.data != nullptr}});
+std::optional<Pass> partition(const ExpertsUp& m, const Resources& resources) {
+    Pass pass = blank(Work::kGated);
+    pass.n_experts = m.n_experts, pass.n_used = m.n_used;
+    std::vector<Demand> demands{{m.gate[0], m.up[0], 0, m.n_used}};
+    if (m.has_shared()) demands.push_back({m.gate[1], m.up[1], m.n_used * m.gate[0].n_out});
+    return divide(pass, demands, resources);
 }
 
-int count_pieces(const Pass& pass) {
-    int most = 0;
-    for (int i = 0; i < pass.n_shares; ++i) most = std::max(most, count_units(pass, i));
-    return most * pass.n_slots;
+std::optional<Pass> partition(const ExpertsDown& m, const Resources& resources) {
+    Pass pass = blank(Work::kExpertsDown, m.residual.data);
+    pass.n_experts = m.n_experts, pass.n_used = m.n_used, pass.n_slots = m.n_slots();
+    return divide(pass, {{m.down[0], m.down[m.has_shared()]}}, resources);
 }
 
 }  // namespace qn::cuda::program

@@ -1,19 +1,17 @@
-// Divides a product's rows among a program's blocks.
+// Divides a product's rows among a program's blocks, and a block's rows into pieces.
 #pragma once
 
-#include <vector>
+#include <optional>
 
 #include "ops/cuda/program/pass.h"
 
 namespace qn::cuda::program {
 
-// Each returns the product's passes, with all that follows from the shapes of its weights; or none,
-// if the kernel does not cover them.
-std::vector<Pass> partition(const Projection& p);
-std::vector<Pass> partition(const ExpertsUp& m);
-std::vector<Pass> partition(const ExpertsDown& m);
-
-// The most that any block has.
-int count_pieces(const Pass& pass);
+// Each returns the product's pass, with all that follows from the shapes of its weights; or
+// nothing, if the kernel does not cover them.
+std::optional<Pass> partition(const Projection& p, const Resources& resources);
+std::optional<Pass> partition(const GatedProjection& p, const Resources& resources);
+std::optional<Pass> partition(const ExpertsUp& m, const Resources& resources);
+std::optional<Pass> partition(const ExpertsDown& m, const Resources& resources);
 
 }  // namespace qn::cuda::program

@@ -1,5 +1,5 @@
-// The warp that works out a pass ahead what each multiplier will do, with a lane for each. If all
-// did that for themselves, they would hold up the results of the pass before.
+// The warp that works out a turn ahead what each multiplier will do, with a lane for each. If all
+// did that for themselves, they would hold up the results of the turn before.
 #pragma once
 
 #include "ops/cuda/products/vector/tile.cuh"
@@ -7,92 +7,112 @@
 
 namespace qn::cuda::program {
 
-// A multiplier takes one column of every n_groups-th unit. The first group converts the input for
-// all.
-__device__ __forceinline__ Job job_of(const Task& task, int warp, int first_piece, int half) {
-    const int group = quotient(warp, task.n_columns()), column = warp - group * task.n_columns();
-    const int slot = quotient(column, task.n_chunks), chunk = column - slot * task.n_chunks;
-    const int which = slot == task.n_slots - 1, first = chunk * kChunk;
+// The first group converts the input for all.
+__device__ __forceinline__ Job job_of(const Task& task, const Turn& turn, int warp, int first_piece,
+                                      int half) {
+    const Sweep sweep = task.sweep;
+    const int group = quotient(warp, sweep.slice_columns),
+              member = warp - group * sweep.slice_columns;
+    const int segment = quotient(member, sweep.segment_columns),
+              within = member - segment * sweep.segment_columns;
+    const int column = turn.first_column + member, slot = quotient(column, task.n_chunks),
+              chunk = column - slot * task.n_chunks, first = chunk * kChunk;
+    const int which = task.strip_of(turn.side, slot);
     const Strip& strip = task.strips[which];
+    const bool has_column = member < turn.n_columns;
     Job job;
-    job.converts = group == 0;
-    job.multiplies = group < min(task.n_groups, task.n_units);
-    job.is_quantized = strip.is_quantized();
-    job.strip = uint8_t(which), job.type = uint8_t(strip.type), job.column = uint8_t(column);
-    job.is_published = task.x.is_published;
-    job.size = int16_t(task.n_in - first);
-    job.input = column * kChunk * (strip.is_quantized() ? 2 : 4);
-    job.x = task.x.data + (task.x.is_published ? half : 0) + slot * task.n_in + first;
+    job.converts = has_column && group == 0 && turn.has_new_input;
+    job.multiplies = has_column && group < min(int(sweep.n_groups), turn.n_units);
+    job.is_quantized = strip.is_quantized(), job.is_published = task.x.is_published;
     job.follows_delta_net = task.squares, job.keeps_normed = task.normed && blockIdx.x == 0;
-    job.norm = task.squares ? task.squares + half + first : task.norm ? task.norm + first : nullptr;
-    job.walk = {task.place(task.depth(group, slot), strip) + chunk * strip.chunk_bytes,
-                first_piece + group * task.n_slots + slot,
-                group * strip.tile_rows * task.pitch + column, first_piece + task.n_pieces()};
-    job.step = {(task.from_top ? -1 : 1) * task.n_groups * task.unit_bytes(),
-                task.n_groups * task.n_slots, task.n_groups * strip.tile_rows * task.pitch, 0};
+    job.opens_pass = turn.first_row + turn.slice + turn.side == 0, job.accumulates = turn.slice > 0;
+    job.strip = uint8_t(which), job.type = uint8_t(strip.type), job.member = uint8_t(member);
+    job.skew = uint8_t((chunk - within) * strip.chunk_bytes);
+    job.size = int16_t(min(task.n_in - first, kChunk));
+    job.input = int16_t(member * kChunk * (strip.is_quantized() ? 2 : 4));
+    job.x = task.x.data + (task.x.is_published ? half : 0) + slot * task.n_in + first;
+    job.norm = task.squares ? task.squares + half + first
+               : task.norm  ? task.norm + first
+                            : nullptr;
+    job.piece = first_piece + group * turn.n_segments + segment;
+    job.piece_step = sweep.n_groups * turn.n_segments;
+    job.end_piece = first_piece + turn.n_pieces();
+    job.offset = within * strip.chunk_bytes;
+    job.term = turn.unit(group) * strip.tile_rows * sweep.pitch + member;
+    job.term_step = sweep.n_groups * turn.unit_step * strip.tile_rows * sweep.pitch;
+    job.column = column;
     return job;
 }
 
 template <class Rows>
 __device__ __forceinline__ LaneRows lane_rows(const Strip& strip, int pitch) {
-    const gemv::Tiling& s = strip.tiling;
-    const auto placed = [&](int row) {
-        const int copy = (row << s.log_copies) / Rows::kRows;
-        return copy * s.pitch + (row & (s.copy_rows - 1)) * strip.row_bytes;
+    const gemv::Tiling& t = strip.tiling;
+    const auto place = [&](int row) {
+        const int copy = (row << t.log_copies) / Rows::kRows;
+        return copy * t.pitch + (row & (t.copy_rows - 1)) * strip.row_bytes;
     };
-    const int own_row = Rows::own_row(s);
-    return {placed(Rows::row(s, 0)), placed(Rows::row(s, 1)), own_row * pitch, own_row >= 0};
+    const auto skew = [&](int row) { return uint8_t(strip.is_segmented * row * strip.row_bytes); };
+    const int upper = Rows::row(t, 0), lower = Rows::row(t, 1), own = Rows::own_row(t);
+    return {place(upper), place(lower), own * pitch, skew(upper), skew(lower), own >= 0};
 }
 
-__device__ __forceinline__ void plan_pass(int pass, int first_piece, int half) {
-    Task& task = shared().tasks[pass];
-    Plan& plan = program::plan_of(pass);
+// Returns the number of its pieces.
+__device__ __forceinline__ int plan_product(const Task& task, int index, Plan& plan,
+                                            int first_piece, int half) {
     const int lane = lane_index();
-    if (task.kind == Work::kDeltaNet) {
-        const DeltaArgs& args = shared().delta_nets[task.delta_net];
-        if (lane < kFinishers)
-            task.key_heads[lane] = args.heads.key_head(part_of(lane) / kHeadParts);
-        return prefetch_delta_net(args);
-    }
-    if (task.norm) prefetch_share(task.norm, task.n_in);
-    const Job job = job_of(task, min(lane, kMultipliers - 1), first_piece, half);
-    if (lane < kMultipliers) plan.jobs[lane] = job;
+    if (task.norm && index == 0) prefetch_share(task.norm, task.n_in);
+    const Turn turn(task, index);
+    const Job job = job_of(task, turn, min(lane, kMaxMultipliers - 1), first_piece, half);
+    if (lane < kMaxMultipliers) plan.jobs[lane] = job;
 #pragma unroll 1
-    for (int i = task.n_slots == 1; i < 2; ++i) {
+    for (int i = task.strip_of(turn.side, 0); i <= task.strip_of(turn.side, task.n_slots - 1); ++i) {
         const Strip& strip = task.strips[i];
         plan.rows[i][lane] = strip.is_quantized()
-                                 ? lane_rows<gemv::QuantizedRows>(strip, task.pitch)
-                                 : lane_rows<gemv::FloatRows>(strip, task.pitch);
+                                 ? lane_rows<gemv::QuantizedRows>(strip, task.sweep.pitch)
+                                 : lane_rows<gemv::FloatRows>(strip, task.sweep.pitch);
     }
+    return turn.n_pieces();
 }
 
-// Programs take turns with the exchange's halves, and each empties the other for the next.
-__device__ __forceinline__ void empty_half(float* published) {
-#pragma unroll 1
-    for (int i = 4 * (blockIdx.x * kWarp + lane_index()); i < Exchange::kFloats;
-         i += 4 * kWarp * gridDim.x)
-        at<uint4>(published + i) = {kUnpublished, kUnpublished, kUnpublished, kUnpublished};
+__device__ __forceinline__ void plan_delta_net(const Task& task, int round, Plan& plan) {
+    DeltaArgs& args = shared().delta_nets[task.delta_net];
+    const int lane = lane_index();
+    if (lane < kFinishers) plan.key_heads[lane] = args.heads.key_head(part_of(round, lane) / kHeadParts);
+    if (round > 0) return;
+    if (lane == 0 && args.spans) {
+        const DeltaArgs own = args.of_sequence(0);
+        args.state = own.state, args.net.conv_state = own.net.conv_state;
+    }
+    __syncwarp();
+    prefetch_delta_net(args);
 }
 
-__device__ __forceinline__ void planner(const Program& program) {
-    int* const own_half = program.halves + blockIdx.x;
-    int half = 0, n_pieces = 0;  // the first pass reads nothing published
+__device__ __forceinline__ void plan(const Program& program, Meetings meetings) {
+    Exchange::Turnover& turnover = program.turnovers[blockIdx.x];
+    int half = 0, n_pieces = 0;  // the first turn reads nothing published
 #pragma unroll 1
-    for (int pass = -1; pass < program.n_passes; ++pass) {
-        if (pass == 0) {
+    for (int pass = 0, turn = 0, n_planned = 0;; ++n_planned) {
+        const Task& task = shared().tasks[pass];
+        if (pass < program.n_passes) {
+            Plan& plan = shared().plans[n_planned & 1];
+            if (task.kind == Work::kDeltaNet) {
+                plan_delta_net(task, turn, plan);
+            } else {
+                n_pieces += plan_product(task, turn, plan, n_pieces, half);
+            }
+        }
+        meetings.terms_ready();  // ends the turn before
+        if (n_planned == 0) {
             wait_for_inputs();
-            half = __ldcg(own_half);
-            empty_half(program.published + Exchange::kFloats - half);
+            half = __ldcg(&turnover.half);
+            unpublish(program.exchange + Exchange::kFloats - half, __ldcg(&turnover.n_stale));
         }
-        if (pass >= 0 && blockIdx.x == 0 && lane_index() == 0 && shared().tasks[pass].stamp)
-            *shared().tasks[pass].stamp = clock_ns();
-        if (pass + 1 < program.n_passes) {
-            plan_pass(pass + 1, n_pieces, half);
-            n_pieces += shared().tasks[pass + 1].n_pieces();
-        }
-        meet(kTermsReady);
+        if (pass == program.n_passes) break;
+        if (turn == 0 && blockIdx.x == 0 && lane_index() == 0 && task.stamp)
+            *task.stamp = clock_ns();
+        if (++turn == task.n_turns) turn = 0, ++pass;
     }
-    if (lane_index() == 0) *own_half = Exchange::kFloats - half;
+    if (lane_index() == 0) turnover = {Exchange::kFloats - half, program.n_published};
 }
 
 }  // namespace qn::cuda::program

@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "base/error.h"
 #include "ops/cuda/launch.h"
 #include "ops/cuda/program/partition.h"
 
@@ -12,33 +13,46 @@ namespace qn::cuda {
 namespace program {
 namespace {
 
-// A program cannot overlap with its neighbours as smaller kernels do, which takes some ops to
-// repay.
-constexpr size_t kFewestOps = 6;
-
 class Linker {
 public:
     Linker(const Exchange& exchange, uint64_t* stamps) : stamps_(stamps) {
-        program_.published = exchange.values(), program_.halves = exchange.halves();
+        program_.resources = Resources::of(current_gpu());
+        program_.exchange = exchange.values(), program_.turnovers = exchange.turnovers();
     }
 
     // After a failure the program is of no further use.
     bool add(const ProgramOp& op) {
-        const int first = program_.n_passes;
-        if (!std::visit([this](const auto& what) { return link(what); }, op.what)) return false;
-        if (stamps_) program_.passes[first].stamp = stamps_++;
-        return n_floats_ <= Exchange::kFloats;
+        // The last op publishes nothing, so its result may have any size.
+        program_.n_published = n_floats_;
+        if (program_.n_passes == kMaxPasses || n_floats_ > Exchange::kFloats ||
+            !std::visit([this](const auto& what) { return link(what); }, op.what))
+            return false;
+        if (stamps_) last_pass().stamp = stamps_++;
+        return true;
     }
 
     // Whether it may end here.
     bool is_whole() const { return !delta_net_ && !hidden_; }
 
-    const Program& program() const { return program_; }
+    // Smaller kernels start sooner, and with early launches they overlap. It takes some ops to
+    // repay that, or weights that are better streamed.
+    bool is_worthwhile() const {
+        constexpr int64_t kManyBytes = 32 << 20;
+        return program_.n_passes >= (current_gpu().has_early_launch ? 6 : 3) ||
+               dense_bytes_ >= kManyBytes;
+    }
+
+    void launch(void* stream) {
+        last_pass().published = nullptr;
+        program::launch(program_, stream);
+    }
 
 private:
     struct Span {
         const float* data;
         int size;
+
+        bool operator==(const Span& other) const { return data == other.data && size == other.size; }
 
         bool meets(const Span& other) const {
             return data < other.data + other.size && other.data < data + size;
@@ -59,116 +73,121 @@ private:
     };
 
     bool link(const Projection& p) {
-        const int n_in = p.matrices[0].n_in, last = p.n_matrices - 1;
-        const int width = p.offsets[last] + p.matrices[last].n_out;
-        const auto x =
-            delta_net_ ? Source{delta_net_->published, true} : find({p.input.x.data, n_in});
+        const int last = p.n_matrices - 1, width = p.offsets[last] + p.matrices[last].n_out;
         const auto residual = find({p.residual.data, width});
-        if (!x || !residual || hidden_ || (p.residual.data && last > 0)) return false;
-        if (!delta_net_ && !follows({p.input.x.data, n_in})) return false;
-        const int first = program_.n_passes;
-        float* const published = reserve(width);
-        const bool added = add_passes(partition(p), p.input, [&](Pass& pass) {
-            pass.x = *x, pass.residual = *residual, pass.published = published, pass.y = p.y.data;
-            if (delta_net_) pass.squares = delta_net_->published + n_in, pass.eps = delta_net_->eps;
-        });
-        if (!added) return false;
-        if (const auto net = std::exchange(delta_net_, {})) {
-            if (p.input.norm || p.input.x.data != net->y.data || n_in != net->y.size) return false;
-            program_.passes[first].normed = const_cast<float*>(net->y.data);
-            overwrite(net->y);
-            results_.push_back({net->y, nullptr, &program_.passes[first].normed});
-        }
-        overwrite({p.y.data, width});
-        for (int i = 0; i <= last; ++i)
-            note({p.y.data + p.offsets[i], p.matrices[i].n_out}, published + p.offsets[i], first);
+        if (!residual || (p.residual.data && last > 0) || !add_dense(p, width)) return false;
+        last_pass().residual = *residual;
+        for (int i = 0; i <= last; ++i) note(p.offsets[i], p.matrices[i].n_out);
         return true;
     }
 
-    bool link(const GatedProjection&) { return false; }
+    bool link(const GatedProjection& p) {
+        if (!add_dense(p, p.matrices[0].n_out)) return false;
+        note(0, p.matrices[0].n_out);
+        return true;
+    }
 
     bool link(DeltaArgs args) {
         const DeltaHeads& heads = args.heads;
-        const int n_parts = heads.n_value * kHeadParts, width = heads.value_width();
+        const int width = heads.value_width();
         const auto to_published = [&](Rows& rows, int size) {
             return rows.data = find_published({rows.data, size});
         };
         const bool is_covered = args.is_net && args.net.n_taps == kMaxConvTaps &&
                                 args.n_seqs * args.n_tokens == 1 && heads.key_dim == kDeltaDim &&
                                 heads.value_dim == kDeltaDim &&
-                                n_parts <= kFinishers * current_gpu().n_sms &&
                                 args.k.data == args.q.data + heads.key_width() &&
                                 args.v.data == args.k.data + heads.key_width();
-        if (!is_covered || !is_whole() || n_delta_nets_ == kMaxDeltaNets ||
-            program_.n_passes == kMaxPasses || !to_published(args.q, heads.channels()) ||
+        if (!is_covered || !is_whole() || program_.n_delta_nets == kMaxDeltaNets ||
+            !to_published(args.q, heads.channels()) ||
             !to_published(args.v, width) || !to_published(args.net.z, width) ||
             !to_published(args.g, heads.n_value) || !to_published(args.beta, heads.n_value))
             return false;
         Pass& pass = program_.passes[program_.n_passes++];
-        pass.kind = Work::kDeltaNet, pass.delta_net = n_delta_nets_;
-        pass.published = reserve(2 * width);
-        program_.delta_nets[n_delta_nets_++] = args;
+        pass.kind = Work::kDeltaNet, pass.delta_net = program_.n_delta_nets;
+        pass.n_out = width, pass.published = reserve(2 * width);
+        program_.delta_nets[program_.n_delta_nets++] = args;
         delta_net_ = {{args.y, width}, pass.published, args.net.eps};
         return true;
     }
 
     bool link(const ExpertsUp& m) {
         const auto x = find({m.input.x.data, m.gate[0].n_in});
-        if (!x || !is_whole()) return false;
-        hidden_ = reserve(m.n_used * m.gate[0].n_out + m.gate[1].n_out);
-        return add_experts(m, [&](Pass& pass) { pass.x = *x, pass.published = hidden_; });
+        if (!x || !is_whole() || program_.n_choices == kMaxChoices || !add_experts(m, *x))
+            return false;
+        last_pass().choice = program_.n_choices++;
+        last_pass().published = hidden_ = reserve(m.n_used * m.gate[0].n_out + m.gate[1].n_out);
+        return true;
     }
 
     bool link(const ExpertsDown& m) {
-        const Span y{m.y.data, m.down[0].n_out};
-        const auto residual = find({m.residual.data, y.size});
-        if (!residual || !hidden_) return false;
-        const int first = program_.n_passes;
-        const Source x{std::exchange(hidden_, nullptr), true};
-        float* const published = reserve(y.size);
-        const bool added = add_experts(m, [&](Pass& pass) {
-            pass.x = x, pass.norm = nullptr, pass.residual = *residual;
-            pass.published = published, pass.y = m.y.data;
-        });
-        overwrite(y), note(y, published, first);
-        return added;
+        const int width = m.down[0].n_out;
+        const auto residual = find({m.residual.data, width});
+        if (!residual || !hidden_ || !add_experts(m, {std::exchange(hidden_, nullptr), true}))
+            return false;
+        Pass& pass = last_pass();
+        pass.choice = program_.n_choices - 1, pass.norm = nullptr, pass.residual = *residual;
+        store({m.y.data, width}), note(0, width);
+        return true;
+    }
+
+    template <class Dense>
+    bool add_dense(const Dense& p, int width) {
+        const Span input{p.input.x.data, p.matrices[0].n_in};
+        const auto net = std::exchange(delta_net_, {});
+        const auto x = net ? Source{net->published, true} : find(input);
+        const bool is_next = net ? !p.input.norm && input == net->y : follows(input);
+        if (!x || !is_next || hidden_ || !add_product(p, *x)) return false;
+        if (net) {
+            Pass& pass = last_pass();
+            pass.squares = net->published + input.size, pass.eps = net->eps;
+            pass.normed = p.input.x.data;
+            overwrite(input);
+            results_.push_back({input, nullptr, &pass.normed});
+        }
+        store({p.y.data, width});
+        for (const Matrix& m : p.matrices) dense_bytes_ += int64_t(m.n_out) * m.row_bytes;
+        return true;
     }
 
     // Logits are awaited four at a time.
-    template <class Phase, class Bind>
-    bool add_experts(const Phase& m, Bind bind) {
+    template <class Phase>
+    bool add_experts(const Phase& m, Source x) {
         const float* const logits = find_published({m.logits.data, round_up(m.n_experts, 4)});
         const float* const shared_logit =
             m.has_shared() ? find_published({m.shared_logit.data, 1}) : logits;
-        return logits && shared_logit && add_passes(partition(m), m.input, [&](Pass& pass) {
-                   pass.logits = logits, pass.shared_logit = shared_logit;
-                   pass.n_experts = m.n_experts, pass.n_used = m.n_used;
-                   bind(pass);
-               });
+        if (!logits || !shared_logit || !add_product(m, x)) return false;
+        last_pass().logits = logits, last_pass().shared_logit = shared_logit;
+        return true;
     }
 
-    template <class Bind>
-    bool add_passes(std::vector<Pass> passes, const ProductInput& input, Bind bind) {
-        if (input.n_tokens != 1 || program_.n_passes + passes.size() > kMaxPasses) return false;
+    template <class Product>
+    bool add_product(const Product& product, Source x) {
+        const ProductInput& input = product.input;
+        auto pass = input.n_tokens == 1 ? partition(product, program_.resources) : std::nullopt;
+        if (!pass) return false;
         if (input.books) program_.books = input.books;
-        for (Pass& pass : passes) {
-            pass.norm = input.norm, pass.eps = input.eps;
-            pass.from_top = n_products_++ % 2;
-            bind(pass);
-            n_pieces_ += count_pieces(pass);
-            program_.passes[program_.n_passes++] = pass;
-        }
-        return !passes.empty() && n_pieces_ <= kMaxPieces;
+        pass->x = x, pass->norm = input.norm, pass->eps = input.eps;
+        program_.passes[program_.n_passes++] = *pass;
+        return true;
     }
+
+    Pass& last_pass() { return program_.passes[program_.n_passes - 1]; }
 
     float* reserve(int n_floats) {
-        return program_.published + std::exchange(n_floats_, n_floats_ + round_up(n_floats, 32));
+        return program_.exchange + std::exchange(n_floats_, n_floats_ + round_up(n_floats, 32));
     }
 
-    // The passes from `first` on write this.
-    void note(Span span, const float* published, int first) {
-        for (int i = first; i < program_.n_passes; ++i)
-            results_.push_back({span, published, &program_.passes[i].y});
+    // Gives the last pass the places of its result.
+    void store(Span y) {
+        overwrite(y);
+        last_pass().y = const_cast<float*>(y.data), last_pass().published = reserve(y.size);
+    }
+
+    // The last pass writes these floats of its result.
+    void note(int offset, int size) {
+        Pass& pass = last_pass();
+        results_.push_back({{pass.y + offset, size}, pass.published + offset, &pass.y});
     }
 
     // Nothing orders the stores of two passes, so of two results in one place only the later is
@@ -183,7 +202,7 @@ private:
     // Whether this is all of the last result, if there is one. Only waiting for that keeps a pass
     // from overwriting what those before it still read.
     bool follows(Span x) const {
-        return results_.empty() || (x.data == last_.data && x.size == last_.size);
+        return results_.empty() || x == last_;
     }
 
     // Nothing, if it is neither all published nor all from before the program.
@@ -205,7 +224,8 @@ private:
     uint64_t* stamps_;
     std::vector<Result> results_;
     Span last_{};
-    int n_floats_ = 0, n_pieces_ = 0, n_products_ = 0, n_delta_nets_ = 0;
+    int n_floats_ = 0;
+    int64_t dense_bytes_ = 0;
     std::optional<OpenDeltaNet> delta_net_;
     float* hidden_ = nullptr;  // published between the experts' phases
 };
@@ -215,29 +235,38 @@ private:
 
 Exchange::Exchange() {
     const size_t value_bytes = 2 * kFloats * sizeof(float),
-                 half_bytes = current_gpu().n_sms * sizeof(int);
+                 turnover_bytes = current_gpu().n_sms * sizeof(Turnover);
     void* memory = nullptr;
-    check(cudaMalloc(&memory, value_bytes + half_bytes), "allocate the exchange");
+    check(cudaMalloc(&memory, value_bytes + turnover_bytes), "allocate the exchange");
     memory_.reset(static_cast<float*>(memory), cudaFree);
     check(cudaMemset(values(), 0xff, value_bytes), "empty the exchange");
-    check(cudaMemset(halves(), 0, half_bytes), "empty the exchange");
+    check(cudaMemset(turnovers(), 0, turnover_bytes), "empty the exchange");
     // Kernels run on streams that do not wait for the default one.
     check(cudaStreamSynchronize(nullptr), "empty the exchange");
 }
 
-bool runs_programs() { return current_gpu().has_wgmma && current_gpu().has_cooperative_launch; }
+// The driver refuses a cooperative launch whose blocks cannot all be resident.
+bool runs_programs() {
+    if (!current_gpu().has_cooperative_launch) return false;
+    try {
+        program::launch({}, nullptr);
+    } catch (const Error&) {
+        return false;
+    }
+    return true;
+}
 
 size_t launch_program(const std::vector<ProgramOp>& ops, const Exchange& exchange, uint64_t* stamps,
                       void* stream) {
     size_t count = 0;
     program::Linker trial(exchange, nullptr);
     for (size_t i = 0; i < ops.size() && trial.add(ops[i]); ++i) {
-        if (trial.is_whole()) count = i + 1;
+        if (trial.is_whole() && trial.is_worthwhile()) count = i + 1;
     }
-    if (count < program::kFewestOps) return 0;
+    if (count == 0) return 0;
     program::Linker linker(exchange, stamps);
     for (size_t i = 0; i < count; ++i) linker.add(ops[i]);
-    program::launch(linker.program(), stream);
+    linker.launch(stream);
     return count;
 }
 

@@ -20,21 +20,28 @@ struct ProgramOp {
     std::variant<Projection, GatedProjection, DeltaArgs, ExpertsUp, ExpertsDown> what;
 };
 
-// Device memory through which a program's blocks reach each other. It serves one stream.
+// Device memory through which a program's blocks reach each other. It serves one stream. Programs
+// take turns with its two halves, and each empties the other.
 class Exchange {
 public:
-    static constexpr int kFloats = 160 << 10;  // in each of its two halves
+    static constexpr int kFloats = 256 << 10;  // in each half
+
+    // What a block leaves for its successor in the next program.
+    struct alignas(8) Turnover {
+        int half;     // the offset of the one to use
+        int n_stale;  // floats to empty in the other
+    };
 
     Exchange();
     float* values() const { return memory_.get(); }
-    // For each block, the offset of the half that the next program will use.
-    int* halves() const { return reinterpret_cast<int*>(values() + 2 * kFloats); }
+    Turnover* turnovers() const { return reinterpret_cast<Turnover*>(values() + 2 * kFloats); }
 
 private:
     std::shared_ptr<float> memory_;
 };
 
-// Whether the current GPU runs programs.
+// Whether the current GPU grants a program all of its multiprocessors at once. One that is divided
+// among processes may not.
 bool runs_programs();
 
 // Launches as many of the first ops as one kernel can take, and returns their number: none, if

@@ -13,6 +13,11 @@ public:
     void arrive_expecting(int bytes) { --n_missing_, land(-bytes); }
     void arrive_after_copies() { cp_async_commit(), cp_async_wait(), arrive(); }
 
+    void arrive_and_wait() {
+        const unsigned phase = phase_;
+        arrive(), wait(phase);
+    }
+
     void arrive_for(int n_arrivals) {
         if (n_arrivals < 1 || n_arrivals >= int(n_missing_)) emulator::fail("too many arrive at once");
         n_missing_ -= n_arrivals;

@@ -25,7 +25,8 @@ target_sources(qn_core PRIVATE
     products/convert.cu
     products/matrix/plan.cpp
     products/matrix/kernel.cu
-    products/matrix/parts.cu
+    products/matrix/long.cu
+    products/parts.cu
     products/matrix/dispatch.cu
     products/matrix/experts.cpp
     products/vector/plan.cpp
@@ -35,7 +36,7 @@ target_sources(qn_core PRIVATE
     products/weights.cu
     products/products.cpp
     products/slab/plan.cpp
-    products/slab/project.cu
+    products/slab/kernel.cu
     products/swiglu.cu
     tier_products.cpp)
 qn_hopper_sources(qn_core products/matrix/experts_narrow_hopper.cu

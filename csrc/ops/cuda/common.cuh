@@ -65,6 +65,12 @@ __device__ __forceinline__ float warp_max(float x) {
     return x;
 }
 
+// Over two lanes that differ in `bit`: the sum of a in the lower, and of b in the upper.
+__device__ __forceinline__ float fold(float a, float b, int bit) {
+    const bool upper = lane_index() & bit;
+    return (upper ? b : a) + __shfl_xor_sync(kAllLanes, upper ? a : b, bit);
+}
+
 // Integers in the order of their floats, NaNs included. None is zero, which can stand for "none".
 __device__ __forceinline__ uint32_t sort_key(float x) {
     const uint32_t bits = __float_as_uint(x);

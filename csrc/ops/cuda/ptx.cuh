@@ -173,6 +173,15 @@ QN_MMA(mma_s8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 QN_MMA(mma_u8_s8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
 #undef QN_MMA
 
+// The same with sums in halves: d[0] holds row g's two, and d[1] row g + 8's.
+__device__ __forceinline__ void mma_f16(uint32_t (&d)[2], const uint32_t (&a)[4], uint32_t b0,
+                                        uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7},"
+        " {%0,%1};"
+        : "+r"(d[0]), "+r"(d[1])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // Half as deep: words 0 to 3 only.
 __device__ __forceinline__ void mma_s8_k16(int (&d)[4], uint32_t a0, uint32_t a1, uint32_t b) {
     asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6},"

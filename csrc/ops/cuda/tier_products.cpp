@@ -74,9 +74,11 @@ std::vector<Tensor> CudaTier::norm_project(Builder& b, const NormProject& op) {
     return project(b, op.x, op.norm, op.weights, nullptr, codebooks_.get());
 }
 
-// Only programs gain by it, and they take one token.
+// The matrix form gains nothing by it, and would need a large workspace.
 Tensor CudaTier::gated_project(Builder& b, const GatedProject& op) {
-    if (n_tokens(op.x) > 1 || !is_aligned(op.x) || !are_supported({op.gate, op.up})) return nullptr;
+    if (n_tokens(op.x) > GatedProjection::kMaxTokens || !is_aligned(op.x) ||
+        !are_supported({op.gate, op.up}))
+        return nullptr;
     const auto describe = [=, books = codebooks_.get()](Tensor y) {
         GatedProjection p;
         p.input = input(op.x, op.norm, {op.gate, op.up}, books);

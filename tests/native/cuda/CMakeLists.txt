@@ -71,12 +71,12 @@ qn_cuda_test(products
     TESTS products_bench.cpp products_test.cpp program_bench.cpp program_test.cpp
         layer_stack.cpp random_matrix.cpp
     KERNELS counters.cpp delta/step.cu program/kernel.cu program/partition.cpp program/program.cpp
-        products/matrix/plan.cpp products/matrix/kernel.cu
-        products/convert.cu products/matrix/parts.cu products/matrix/dispatch.cu
+        products/matrix/plan.cpp products/matrix/kernel.cu products/matrix/long.cu
+        products/convert.cu products/parts.cu products/matrix/dispatch.cu
         products/matrix/experts.cpp products/vector/experts_down.cu
         products/vector/experts_up.cu products/vector/project.cu products/weights.cu
         products/products.cpp products/swiglu.cu products/vector/plan.cpp
-        products/slab/plan.cpp products/slab/project.cu
+        products/slab/plan.cpp products/slab/kernel.cu
     HOPPER_KERNELS delta/step_hopper.cu
         products/matrix/experts_narrow_hopper.cu
         products/matrix/experts_wide_hopper.cu

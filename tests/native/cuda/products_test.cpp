@@ -90,6 +90,28 @@ void check_projection(int n_in, int n_tokens, const std::vector<Part>& parts, fl
     expect_close(name, y.read(), want, kProductTolerance);
 }
 
+void check_gated(int n_in, int n_tokens, int n_out, ggml_type gate_type, ggml_type up_type) {
+    const Tokens x(n_in, n_tokens, 3), norm(n_in, 1, 0.3f, 1);
+    const RandomMatrix gate(gate_type, n_in, n_out), up(up_type, n_in, n_out);
+    const Buffer<float> y(size_t(n_out) * n_tokens);
+    GatedProjection p;
+    p.n_matrices = 2, p.matrices[0] = gate.matrix(), p.matrices[1] = up.matrix();
+    p.input = {x.rows(), n_tokens, norm.device.data(), kEps,
+               codebooks_for({gate.matrix(), up.matrix()})};
+    p.y = {y.data(), n_out};
+    const Buffer<uint8_t> workspace(gated_workspace(p));
+    launch_gated(p, workspace.data(), nullptr);
+
+    Vector want;
+    for (int t = 0; t < n_tokens; ++t) {
+        const Vector h = rms_norm(x[t], norm[0]), g = gate.times(h), u = up.times(h);
+        for (int i = 0; i < n_out; ++i) want.push_back(g[i] * sigmoid(g[i]) * u[i]);
+    }
+    expect_close(
+        join(n_tokens, " x ", n_in, " inputs gated by ", n_out, ' ', ggml_type_name(gate_type)),
+        y.read(), want, kExpertTolerance);
+}
+
 struct MlpShape {
     int width;  // zero for none
     ggml_type gate, up, down;
@@ -181,12 +203,14 @@ const Check projection_types("projections of every type", [] {
     for (ggml_type type : kTypes) {
         // Rows of small blocks may end within a chunk, and start at odd places.
         const int n_in = ggml_blck_size(type) == kChunk ? 768 : 576;
-        for (int n_tokens : {1, 11}) check_projection(n_in, n_tokens, {{type, 37}});
+        for (int n_tokens : {1, 11, 50}) check_projection(n_in, n_tokens, {{type, 37}});
+        // Enough rows for the slab form to take two groups of tokens at once.
+        check_projection(n_in, 11, {{type, 200 * current_gpu().n_sms}});
     }
 });
 
 const Check projection_shapes("projections of many shapes", [] {
-    for (int n_tokens : {1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130}) {
+    for (int n_tokens : {1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 97, 130}) {
         check_projection(256, n_tokens,
                          {{kQ6, 131}, {kQ4, 8}, {GGML_TYPE_F32, 1}, {GGML_TYPE_IQ4_XS, 20}});
     }
@@ -196,7 +220,22 @@ const Check projection_shapes("projections of many shapes", [] {
     }
     for (int n_tokens : {2, 9}) {
         check_projection(17408, n_tokens, {{kQ8, 18}});
-        check_projection(5120, n_tokens, {{GGML_TYPE_F32, 9}, {kQ6, 17}});
+        check_projection(5120, n_tokens, {{kQ6, 17}, {GGML_TYPE_F32, 9}});
+    }
+});
+
+const Check projection_slices("projections in slices", [] {
+    // The last slice has every number of chunks, and so of teams. Blocks cross between slices.
+    for (int n_chunks = 9; n_chunks <= 16; ++n_chunks) {
+        const int n_tokens = n_chunks % 2 ? n_chunks - 7 : n_chunks;
+        const int n_rows = n_tokens > 8 ? 50 * current_gpu().n_sms : 90;
+        check_projection(n_chunks * kChunk, n_tokens, {{kQ4, n_rows}, {kQ8, 35}, {kQ6, 16}});
+    }
+    // Several laps of the ring of stages.
+    for (int n_tokens : {8, 20}) check_projection(2048, n_tokens, {{kQ6, 2000}});
+    for (int n_tokens : {1, 3, 12, 40}) {
+        check_gated(2560, n_tokens, 44, kQ4, kQ6);
+        check_gated(320, n_tokens, 300, GGML_TYPE_BF16, GGML_TYPE_IQ4_NL);
     }
 });
 
@@ -206,10 +245,12 @@ const Check projection_lengths("projections of long prompts", [] {
     }
     // A block's tiles come alone and in pairs, and cross from one matrix to the next.
     check_projection(512, 800, {{kQ6, 130}, {GGML_TYPE_BF16, 7}, {kQ4, 64}});
+    // Rows too long for a whole block of them, and more than one band of tokens.
+    check_projection(256, 1100, {{kQ8, 200}, {GGML_TYPE_IQ4_XS, 3}});
 });
 
 const Check projection_ranges("projections of huge and tiny inputs", [] {
-    for (int n_tokens : {1, 9}) {
+    for (int n_tokens : {1, 2, 9, 70}) {
         for (float size : {1e7f, 1e-9f}) check_projection(512, n_tokens, {{kQ4, 16}}, size);
     }
 });
@@ -219,7 +260,7 @@ const Check mixture_types("experts of every type", [] {
     for (int i = 0; i < kCount; ++i) {
         const auto type = [&](int step) { return kTypes[(i + step) % kCount]; };
         const MlpShape routed{256, type(0), type(i % 2), type(3)};
-        for (int n_tokens : {1, 5}) {
+        for (int n_tokens : {1, 7}) {
             check_mixture(n_tokens, {256, 2, 1, routed, {256, type(7), type(8), type(10)}});
         }
     }
@@ -227,39 +268,48 @@ const Check mixture_types("experts of every type", [] {
 
 const Check mixture_shapes("experts of many shapes", [] {
     const MlpShape narrow{64, kQ4, kQ4, kQ8}, wide{576, kQ6, kQ6, GGML_TYPE_Q4_0};
-    for (int n_tokens : {1, 3, 40, 150}) check_mixture(n_tokens, {256, 5, 2, narrow, wide});
+    for (int n_tokens : {1, 3, 40, 64, 150}) check_mixture(n_tokens, {256, 5, 2, narrow, wide});
     for (int n_tokens : {2, 7}) {
         check_mixture(n_tokens, {256, 3, 3, wide});
         check_mixture(n_tokens, {320, 40, 4, {128, kQ8, kQ8, kQ8}, {64, kQ8, kQ8, kQ8}});
     }
-    check_mixture(1, {2560, 512, 10, narrow, narrow});
-    check_mixture(1, {256, 20, 16, {1024, kQ4, kQ4, kQ8}, narrow});
-    check_mixture(1, {7168, 2, 1, {64, kQ8, kQ6, kQ8}, {64, GGML_TYPE_F32, GGML_TYPE_F16, kQ8}});
+    for (int n_tokens : {1, 7}) {
+        check_mixture(n_tokens, {2560, 512, 10, narrow, narrow});
+        check_mixture(n_tokens, {256, 20, 16, {1024, kQ4, kQ4, kQ8}, narrow});
+        check_mixture(n_tokens,
+                      {7168, 2, 1, {64, kQ8, kQ6, kQ8}, {64, GGML_TYPE_F32, GGML_TYPE_F16, kQ8}});
+    }
+    check_mixture(7, {256, 2, 1, {2304, kQ4, kQ4, kQ4}});  // too wide for the slab form
 });
 
 const Check mixture_batches("experts of a batch", [] {
-    // Blocks stream many tiles through a few buffers, and the last of them has fewer.
     const MlpShape routed{512, kQ4, kQ4, kQ6};
-    check_mixture(4, {2304, 9, 4, {320, kQ4, kQ4, kQ8}, {448, kQ8, kQ8, kQ8}});
+    for (int n_tokens : {4, 8})
+        check_mixture(n_tokens, {2304, 9, 4, {320, kQ4, kQ4, kQ8}, {448, kQ8, kQ8, kQ8}});
     check_mixture(12, {1024, 72, 3, routed, {512, GGML_TYPE_BF16, GGML_TYPE_BF16, kQ4}});
     // Tiles so small that shared memory would hold more of them than the block has threads.
-    const MlpShape tiny{64, GGML_TYPE_F16, GGML_TYPE_F16, GGML_TYPE_F16};
-    check_mixture(4, {1024, 9, 1, tiny, tiny});
+    const MlpShape floats{64, GGML_TYPE_F16, GGML_TYPE_F16, GGML_TYPE_F16};
+    check_mixture(4, {1024, 9, 1, floats, floats});
+    // More items than the blocks that fit on the GPU could list.
+    const MlpShape tiny{64, kQ8, GGML_TYPE_F16, kQ8};
+    check_mixture(50, {64, 512, 16, tiny, tiny});
 });
 
 const Check mixture_lengths("experts of long prompts", [] {
     for (ggml_type type : kTypes) {
         const int width = ggml_blck_size(type) == kChunk ? 256 : 320;
-        check_mixture(20, {256, 3, 1, {width, type, type, type}});
+        check_mixture(65, {256, 4, 1, {width, type, type, type}});
     }
     const MlpShape routed{256, kQ4, kQ4, kQ6}, shared{64, kQ8, kQ8, kQ8};
-    for (int n_tokens : {30, 110}) check_mixture(n_tokens, {1024, 3, 2, routed, shared});
+    for (int n_experts : {9, 3})
+        check_mixture(n_experts > 3 ? 70 : 110, {1024, n_experts, 2, routed, shared});
 });
 
 const Check mixture_extremes("experts at the extremes", [] {
     const MlpShape mlp{256, kQ4, kQ4, kQ6};
-    for (int n_tokens : {1, 5}) {
-        check_mixture(n_tokens, {256, 4, 2, mlp, mlp, 300});     // SwiGLUs beyond a half's range
+    for (int n_tokens : {1, 7, 66}) {
+        // Some SwiGLUs are too large to be kept as halves; then nearly all, and the inputs too.
+        for (float gain : {30.f, 1e5f}) check_mixture(n_tokens, {256, 4, 2, mlp, mlp, gain});
         check_mixture(n_tokens, {256, 99, 3, mlp, {}, 1, 0});    // all logits tie
         check_mixture(n_tokens, {256, 5, 2, mlp, mlp, 1, NAN});  // the choice must stay in range
     }
@@ -272,8 +322,13 @@ const Check full_size("products at full size", [] {
         check_projection(4096, n_tokens, {{kQ4, 2048}});
         check_projection(2048, n_tokens, {{GGML_TYPE_F32, 512}, {GGML_TYPE_F32, 1}});
     }
+    for (int n_tokens : {4, 16, 64, 300}) {
+        check_gated(5120, n_tokens, 17408, kQ4, kQ4);
+        check_projection(17408, n_tokens, {{kQ6, 5120}});
+    }
     const MlpShape routed{512, kQ4, kQ4, kQ6}, shared{512, kQ8, kQ8, kQ8};
-    for (int n_tokens : {1, 16, 50}) check_mixture(n_tokens, {2048, 512, 10, routed, shared});
+    for (int n_tokens : {1, 4, 16, 50, 80})
+        check_mixture(n_tokens, {2048, 512, 10, routed, shared});
     check_mixture(300, {2048, 9, 2, routed, shared});
 });
 #endif

@@ -8,7 +8,6 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 
-template <int kRun>
 __global__ void __launch_bounds__(kThreads) convert_kernel(const __grid_constant__ Conversion c) {
     __shared__ float2 partial[kWarps];
     const ProductInput& in = c.input;
@@ -21,11 +20,12 @@ __global__ void __launch_bounds__(kThreads) convert_kernel(const __grid_constant
     }
 
     // Gives v the 8 inputs from a position on, times the norm's weights; returns their raw squares.
+    float largest = 1e-30f;
     const auto gather = [&](int position, float (&v)[8]) {
         float squares = 0;
 #pragma unroll
         for (int i = 0; i < 8; i += 2) {
-            const int source = input_at<kRun>(position) + input_at<kRun>(i);
+            const int source = input_at(position) + input_at(i);
             float2 pair = {}, weights = {1, 1};
             if (source < c.n_in) {
                 pair = at<float2>(x + source);
@@ -33,28 +33,27 @@ __global__ void __launch_bounds__(kThreads) convert_kernel(const __grid_constant
             }
             squares += pair.x * pair.x + pair.y * pair.y;
             v[i] = pair.x * weights.x, v[i + 1] = pair.y * weights.y;
+            const float2 sizes = c.shares_scale ? weights : make_float2(v[i], v[i + 1]);
+            if (source < c.n_in) largest = fmaxf(largest, fmaxf(fabsf(sizes.x), fabsf(sizes.y)));
         }
         return squares;
     };
 
-    float v[8], squares = 0, largest = 1e-30f;
-    for (int position = 8 * int(threadIdx.x); position < width; position += 8 * kThreads) {
+    float v[8], squares = 0;
+    for (int position = 8 * int(threadIdx.x); position < width; position += 8 * kThreads)
         squares += gather(position, v);
-#pragma unroll
-        for (float value : v) largest = fmaxf(largest, fabsf(value));
-    }
     const float2 mine = make_float2(warp_sum(squares), warp_max(largest));
     if (lane_index() == 0) partial[warp_index()] = mine;
     __syncthreads();
     squares = warp_sum<kWarps>(partial[lane_index() % kWarps].x);
     largest = warp_max<kWarps>(partial[lane_index() % kWarps].y);
 
-    float factor = in.norm ? rms_factor(squares, c.n_in, in.eps) : 1;
-    if (c.scales) {
-        constexpr float kRange = 16384;
-        if (threadIdx.x == 0) c.scales[token] = factor * largest * (1 / kRange);
-        factor = kRange / largest;
-    }
+    const float norm_factor = in.norm ? rms_factor(squares, c.n_in, in.eps) : 1;
+    const float bound = largest * (c.shares_scale ? sqrtf(float(c.n_in)) : norm_factor);
+    const float factor =
+        kInputRange / largest * (c.shares_scale ? norm_factor * rsqrtf(float(c.n_in)) : 1);
+    if (threadIdx.x == 0 && (!c.shares_scale || token == 0))
+        c.scales[token] = bound * (1 / kInputRange);
     for (int position = 8 * int(threadIdx.x); position < width; position += 8 * kThreads) {
         if (width > 8 * kThreads) gather(position, v);
         const auto pair = [&](int i) { return pack_f16(factor * v[i], factor * v[i + 1]); };
@@ -65,12 +64,8 @@ __global__ void __launch_bounds__(kThreads) convert_kernel(const __grid_constant
 
 }  // namespace
 
-template <int kRun>
 void convert(const Conversion& c, void* stream) {
-    launch(convert_kernel<kRun>, {unsigned(c.input.n_tokens), kThreads}, stream, c);
+    launch(convert_kernel, {unsigned(c.input.n_tokens), kThreads}, stream, c);
 }
-
-template void convert<kSharedRun>(const Conversion&, void*);
-template void convert<kGlobalRun>(const Conversion&, void*);
 
 }  // namespace qn::cuda

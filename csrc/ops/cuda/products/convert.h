@@ -6,30 +6,29 @@
 namespace qn::cuda {
 
 // Lane t of every four decodes consecutive weights of quarter t. A sum may run in any order, so the
-// inputs move instead of the weights: the quarters of a chunk take turns, kRun inputs at a time.
-// Shared memory hands a lane pairs, and global memory eights.
-inline constexpr int kSharedRun = 2, kGlobalRun = 8;
-
-// The input at a position of such a row.
-template <int kRun = kSharedRun>
+// inputs move instead of the weights: the quarters of a chunk take turns, two inputs at a time.
+// This is the input at a position of such a row.
 constexpr int input_at(int position) {
     const int within = position % kChunk;
-    return position - within + within / kRun % 4 * kQuarter + within / (4 * kRun) * kRun +
-           within % kRun;
+    return position - within + within / 2 % 4 * kQuarter + within / 8 * 2 + within % 2;
 }
 
-// With `scales`, a row is stretched over the range of halves and its scale undoes that; without, it
-// must have a norm. Clears `counters` on the way.
+// Rows are scaled to this size at most. It is far from both ends of the range of halves, so that
+// products can also be summed in halves.
+inline constexpr float kInputRange = 32;
+
+// Each row gets a scale, which undoes that. With `shares_scale` all get the same one, from the
+// bound that their norm sets. Clears `counters` on the way.
 struct Conversion {
     ProductInput input;
     int n_in;
     uint16_t* halves;  // rows of whole chunks
     float* scales;
-    int* counters;
-    int n_counters;
+    bool shares_scale = false;
+    int* counters = nullptr;
+    int n_counters = 0;
 };
 
-template <int kRun>
 void convert(const Conversion& c, void* stream);
 
 }  // namespace qn::cuda

@@ -8,31 +8,30 @@
 namespace qn::cuda {
 namespace {
 
-int64_t n_weights(const Projection& p) {
-    int64_t count = 0;
-    for (const Matrix& m : p.matrices) count += int64_t(m.n_in) * m.n_out;
-    return count;
-}
+enum class Form { vector, slab, matrix };
 
-// The vector form repeats its work for each token. But it saves a launch, and that is much of the
-// time of a small matrix.
-bool is_vector(const Projection& p) {
-    constexpr int64_t kFewProducts = 56 << 20;
+constexpr int kRouterRows = 2 * Mixture::kMaxExperts;  // at most, with room to spare
+
+Form form_of(const Projection& p) {
     const int n_tokens = p.input.n_tokens;
-    return n_tokens == 1 || (n_tokens <= 4 && n_tokens * n_weights(p) <= kFewProducts);
+    const Matrix& first = p.matrices[0];
+    if (n_tokens == 1) return Form::vector;
+    // The slab form decodes the weights anew for every 16 tokens.
+    const int most_tokens = current_gpu().has_wgmma ? 32 : 48;
+    if (first.quantized || p.width() > kRouterRows)
+        return n_tokens <= most_tokens ? Form::slab : Form::matrix;
+    // The vector form repeats its work for each token, but it gives a few rows more blocks.
+    constexpr int64_t kFewProducts = 17 << 18;
+    if (n_tokens <= slab::kGroup && int64_t(first.n_in) * p.width() * n_tokens <= kFewProducts)
+        return Form::vector;
+    return n_tokens <= slab::kMaxTokens ? Form::slab : Form::matrix;
 }
 
-// With more chunks than warps, the slab form reads the inputs again for every tile.
-bool is_slab(const Projection& p) {
-    constexpr int64_t kFewWeights = 16 << 20;
-    return p.input.n_tokens <= slab::kTokens &&
-           (p.matrices[0].n_chunks() <= slab::kWarps || n_weights(p) <= kFewWeights);
-}
-
-// The vector form reads an expert once for each of its tokens, which few tokens seldom share.
-bool is_vector(const Mixture& m) {
-    const int n_tokens = m.input.n_tokens;
-    return n_tokens <= (2 * n_tokens * m.n_used <= m.n_experts ? 32 : 4);
+// With bulk copies the vector form's two phases overlap. Among a few tokens that saves more than
+// fetching a common expert just once.
+Form form_of(const Mixture& m) {
+    if (m.input.n_tokens <= (current_gpu().has_bulk_copy ? 6 : 1)) return Form::vector;
+    return slab::ExpertPlan::suits(m) ? Form::slab : Form::matrix;
 }
 
 // Gate and up, side by side in the workspace.
@@ -47,23 +46,29 @@ Projection ungated(const GatedProjection& gated, Carver& carver) {
 }  // namespace
 
 size_t projection_workspace(const Projection& p) {
-    if (is_vector(p)) return 0;
-    return is_slab(p) ? slab::Plan(p, nullptr).bytes : gemm::Partition(p, nullptr).bytes;
+    const Form form = form_of(p);
+    if (form == Form::vector) return 0;
+    return form == Form::slab ? slab::ProjectPlan(p, false, nullptr).bytes
+                              : gemm::Partition(p, nullptr).bytes;
 }
 
 void launch_projection(const Projection& p, void* workspace, void* stream) {
-    if (is_vector(p)) return gemv::project(p, stream);
-    if (is_slab(p)) return slab::project(p, slab::Plan(p, workspace), stream);
+    const Form form = form_of(p);
+    if (form == Form::vector) return gemv::project(p, stream);
+    if (form == Form::slab) return slab::project(slab::ProjectPlan(p, false, workspace), stream);
     gemm::project(p, gemm::Partition(p, workspace), stream);
 }
 
 size_t gated_workspace(const GatedProjection& gated) {
+    if (form_of(gated) == Form::slab) return slab::ProjectPlan(gated, true, nullptr).bytes;
     Carver carver(nullptr);
     const Projection p = ungated(gated, carver);
     return carver.used() + projection_workspace(p);
 }
 
 void launch_gated(const GatedProjection& gated, void* workspace, void* stream) {
+    if (form_of(gated) == Form::slab)
+        return slab::project(slab::ProjectPlan(gated, true, workspace), stream);
     Carver carver(workspace);
     const Projection p = ungated(gated, carver);
     launch_projection(p, carver.take<char>(0), stream);
@@ -72,16 +77,23 @@ void launch_gated(const GatedProjection& gated, void* workspace, void* stream) {
 }
 
 size_t mixture_workspace(const Mixture& m) {
-    return is_vector(m) ? gemv::Handover(m, nullptr).bytes : gemm::Dispatch(m, nullptr).bytes;
+    const Form form = form_of(m);
+    if (form == Form::vector) return gemv::Handover(m, nullptr).bytes;
+    return form == Form::slab ? slab::ExpertPlan(m, nullptr).bytes
+                              : gemm::Dispatch(m, nullptr).bytes;
 }
 
 void launch_experts_up(const Mixture& m, void* workspace, void* stream) {
-    if (is_vector(m)) return gemv::experts_up(m, gemv::Handover(m, workspace), stream);
+    const Form form = form_of(m);
+    if (form == Form::vector) return gemv::experts_up(m, gemv::Handover(m, workspace), stream);
+    if (form == Form::slab) return slab::experts_up(m, slab::ExpertPlan(m, workspace), stream);
     gemm::experts_up(m, gemm::Dispatch(m, workspace), stream);
 }
 
 void launch_experts_down(const Mixture& m, void* workspace, void* stream) {
-    if (is_vector(m)) return gemv::experts_down(m, gemv::Handover(m, workspace), stream);
+    const Form form = form_of(m);
+    if (form == Form::vector) return gemv::experts_down(m, gemv::Handover(m, workspace), stream);
+    if (form == Form::slab) return slab::experts_down(m, slab::ExpertPlan(m, workspace), stream);
     gemm::experts_down(m, gemm::Dispatch(m, workspace), stream);
 }
 

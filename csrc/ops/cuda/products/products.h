@@ -1,8 +1,8 @@
 // The launchers of the product kernels, over raw pointers. Plain C++.
 //
-// The vector form serves one token or a few: it is bound by memory and by latency, and takes one
-// kernel. The matrix form serves many, on half-precision tensor cores. Between them, projections
-// have the slab form.
+// The vector form serves one token: it is bound by memory and by latency, and takes one kernel. The
+// slab form serves up to a few dozen, and the matrix form more, both on half-precision tensor
+// cores.
 #pragma once
 
 #include <cstddef>
@@ -56,6 +56,8 @@ struct Projection {
     Matrix matrices[kMaxMatrices];
     int offsets[kMaxMatrices] = {};
     TokenRows residual, y;
+
+    constexpr int width() const { return offsets[n_matrices - 1] + matrices[n_matrices - 1].n_out; }
 };
 
 // Numbers a grid's blocks through a projection's matrices, one after the other.
@@ -82,7 +84,9 @@ size_t projection_workspace(const Projection& p);
 void launch_projection(const Projection& p, void* workspace, void* stream);
 
 // The op GatedProject: the matrices are gate and up, and y has their SwiGLU.
-struct GatedProjection : Projection {};
+struct GatedProjection : Projection {
+    static constexpr int kMaxTokens = 64;
+};
 
 size_t gated_workspace(const GatedProjection& p);
 void launch_gated(const GatedProjection& p, void* workspace, void* stream);

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "emulator.h"
 
@@ -139,6 +140,8 @@ T atomicMax(T* p, T x) {
     return old;
 }
 
+inline unsigned atomicOr(unsigned* p, unsigned x) { return std::exchange(*p, *p | x); }
+
 inline unsigned atomicInc(unsigned* p, unsigned last) {
     const unsigned old = *p;
     *p = old >= last ? 0 : old + 1;
@@ -166,6 +169,8 @@ inline int __float_as_int(float x) { return emulator::bits<int>(x); }
 inline float __uint_as_float(unsigned x) { return emulator::bits<float>(x); }
 inline float __int_as_float(int x) { return emulator::bits<float>(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __popcll(uint64_t x) { return __builtin_popcountll(x); }
+inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline int __ffs(unsigned x) { return __builtin_ffs(int(x)); }
 
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {

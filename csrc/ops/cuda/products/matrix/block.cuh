@@ -21,9 +21,9 @@ __device__ __forceinline__ void settle(Weights& a) {
     for (int i = 0; i < 4 * kSlices; ++i) a[i / 4][i % 4] = opaque(a[i / 4][i % 4]);
 }
 
-// Cores::multiply<kTokens>(n_tokens, weights, inputs, sums) adds one step's products, for at least
-// n_tokens columns; those beyond hold garbage, which stays there. Cores::publish() comes between
-// the inputs' arrival and the barrier.
+// Cores::multiply<F, kTokens>(n_tokens, weights, inputs, sums) adds one step's products, for at
+// least n_tokens columns; those beyond hold garbage, which stays there. Cores::publish() comes
+// between the inputs' arrival and the barrier.
 template <class Cores, int kTokens>
 class Pipeline {
 public:
@@ -116,7 +116,7 @@ public:
                     fetch_next(staged_);
                     cp_async_commit();
                 }
-                Cores::template multiply<kTokens>(task_.n_tokens, a, inputs(half), sums);
+                Cores::template multiply<F, kTokens>(task_.n_tokens, a, inputs(half), sums);
             }
             upper_ += advance;
             if (kTwoBuffers) staged_ += to_other_buffer_, to_other_buffer_ = -to_other_buffer_;

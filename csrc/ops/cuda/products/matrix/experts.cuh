@@ -26,6 +26,7 @@ struct Header {
     Item items[ExpertJob::kMaxItems];
     Codebooks books;
     Barrier filled[ExpertJob::kMaxSlots], drained[ExpertJob::kMaxSlots];
+    float input_scale;
 };
 static_assert(sizeof(Header) <= ExpertJob::kHeaderBytes);
 
@@ -254,16 +255,25 @@ __device__ __forceinline__ void store_hidden(const ExpertJob& job, const Item it
     const Dispatch& d = job.dispatch;
     const int lane = lane_index(), position = hidden_position(pass) + lane % 4 * 2;
     const bool is_padding = input_at(position) >= width;
+    const float scale = header().input_scale;
     int pairs[kTokens / 8];
 #pragma unroll
     for (int i = 0; i < kTokens / 8; ++i) pairs[i] = item.pair(job, 8 * i + lane / 4);
 #pragma unroll
     for (int i = 0; i < kTokens / 8; ++i) {
         if (8 * i >= item.n_tokens) break;
-        const auto swiglu = [&](int j) {
-            return Dispatch::kShrink * silu(sums[i][j]) * sums[i][2 + j];
-        };
-        const uint32_t both = movmatrix(pack_f16(swiglu(0), swiglu(1)));
+        float values[2] = {swiglu(sums[i][0], sums[i][2], scale),
+                           swiglu(sums[i][1], sums[i][3], scale)};
+        if (fmaxf(fabsf(values[0]), fabsf(values[1])) > Dispatch::kLimit) {
+#pragma unroll
+            for (int j = 0; j < 2; ++j) {
+                const int token = 8 * i + lane % 4 * 2 + j;
+                if (token >= item.n_tokens) break;
+                values[j] = fit_hidden(d, item.pair(job, token), hidden_position(pass) + lane / 4,
+                                       values[j]);
+            }
+        }
+        const uint32_t both = movmatrix(pack_f16(values[0], values[1]));
         if (8 * i + lane / 4 < item.n_tokens) {
             at<uint32_t>(d.hidden + int64_t(pairs[i]) * d.hidden_stride + position) =
                 is_padding ? 0 : both;
@@ -336,6 +346,7 @@ __global__ void __launch_bounds__((ExpertJob::kWarps + ExpertJob::kMaxSlots) * k
     if (job.mixture.input.books)
         copy_codebooks(job.mixture.input.books, &at<uint8_t>(&header().books));
     wait_for_inputs();
+    if (threadIdx.x == blockDim.x - 1) header().input_scale = *job.dispatch.input_scale;
     const int2 ends = list_items(job);
     __syncthreads();
     if (warp_index() < ExpertJob::kWarps) {

@@ -12,6 +12,12 @@ inline constexpr int kBlockRows = 128;
 // in flight; wide ones decode each weight for more tokens.
 inline constexpr int kNarrowTile = 32, kWideTile = 96, kHopperWideTile = 128;
 
+// Of the kernels for long projections. Without warpgroup products, shared memory holds the inputs
+// and their scales, the codebooks, and a chunk of each row.
+inline constexpr int kLongTile = 128, kLongWarpRows = 32;
+inline constexpr int kLongInputBytes = kLongTile * (kChunk + 4);
+size_t long_shared_bytes(const Projection& p, int block_rows);
+
 // Blocks that share a multiprocessor hide each other's decoding and waiting.
 constexpr int resident_blocks(int tile_tokens) { return tile_tokens == kNarrowTile ? 3 : 2; }
 
@@ -26,11 +32,11 @@ struct Partition {
     Partition() = default;
     Partition(const Projection& p, void* workspace);
 
-    bool is_long;  // for launch_long_hopper()
-    int tile_tokens;
+    bool is_long;
+    int block_rows, tile_tokens;
     MatrixBlocks row_blocks;
     int part_chunks, n_parts;
-    int width, part_stride;  // of a row of y, and of a part
+    int part_stride;  // from one token to the next
     uint16_t* inputs;
     float* scales;
     float* parts;  // [n_parts][tokens][part_stride]
@@ -38,7 +44,6 @@ struct Partition {
 };
 
 void project(const Projection& p, const Partition& partition, void* stream);
-void add_parts(const Projection& p, const Partition& partition, void* stream);
 
 // A pair is one slot of one token, numbered token * n_slots + slot. A tile is up to tile_tokens
 // pairs of one expert.
@@ -47,8 +52,10 @@ struct Dispatch {
         int expert, first;
     };
 
-    // SwiGLUs and outputs are kept as halves, times this: some models' exceed the range of halves.
-    static constexpr float kShrink = 1.f / 16;
+    // SwiGLUs and outputs are kept as halves, yet a few SwiGLUs of some models are far too large
+    // for that. One above kLimit is set aside as a float, and leaves kSetAside in its place; then
+    // shrink_hidden() scales its whole row down to kLimit, and the pair's weight up.
+    static constexpr float kLimit = 256, kSetAside = 65504;
 
     Dispatch() = default;
     Dispatch(const Mixture& m, void* workspace);
@@ -56,8 +63,11 @@ struct Dispatch {
     int tile_tokens;
     int n_shared_tiles, max_tiles;
     int hidden_stride, output_stride;
-    uint16_t* inputs;   // [tokens]
+    uint16_t* inputs;  // [tokens]
+    float* input_scale;
     uint16_t* hidden;   // [pairs], in the order of input_at()
+    float* set_aside;   // like `hidden`
+    unsigned* peaks;    // [pairs]: the bits of the largest value that was set aside, or zero
     uint16_t* outputs;  // [pairs]
     float* weights;     // [pairs]
     int* counts;        // the pairs of each expert, then the number of routed tiles
@@ -68,6 +78,7 @@ struct Dispatch {
 
 void dispatch(const Mixture& m, const Dispatch& d, void* stream);
 void experts_up(const Mixture& m, const Dispatch& d, void* stream);
+void shrink_hidden(const Mixture& m, const Dispatch& d, void* stream);
 void experts_down(const Mixture& m, const Dispatch& d, void* stream);
 void combine(const Mixture& m, const Dispatch& d, void* stream);
 
@@ -95,7 +106,8 @@ struct Job {
 void launch_ampere(const Job& job, const Grid& grid, void* stream);
 void launch_hopper(const Job& job, const Grid& grid, void* stream);
 
-// A kernel of its own for projections of many tokens.
+// The same two for projections of many tokens.
+void launch_long(const Projection& p, const Partition& partition, void* stream);
 void launch_long_hopper(const Projection& p, const Partition& partition, void* stream);
 
 }  // namespace qn::cuda::gemm

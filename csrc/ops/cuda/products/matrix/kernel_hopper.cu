@@ -11,13 +11,13 @@ struct WarpgroupCores {
 
     __device__ __forceinline__ static void publish() { publish_to_tensor_cores(); }
 
-    template <int kTokens, int kColumns = kTokens>
+    template <class F, int kTokens, int kColumns = kTokens>
     __device__ __forceinline__ static void multiply(int n_tokens, Weights& a, Inputs<kTokens>& b,
                                                     Sums<kTokens>& sums) {
         constexpr int kGrain = kTokens == kNarrowTile ? 16 : 32;
         if constexpr (kColumns > kGrain) {
             if (n_tokens <= kColumns - kGrain) {
-                return multiply<kTokens, kColumns - kGrain>(n_tokens, a, b, sums);
+                return multiply<F, kTokens, kColumns - kGrain>(n_tokens, a, b, sums);
             }
         }
         settle(a);

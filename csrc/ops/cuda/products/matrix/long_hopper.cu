@@ -10,7 +10,7 @@
 namespace qn::cuda::gemm {
 namespace {
 
-constexpr int kTile = kHopperWideTile;
+constexpr int kTile = kLongTile;
 
 // One or two tiles of the same rows and chunks. Tiles are numbered by tokens, then rows, then
 // parts.

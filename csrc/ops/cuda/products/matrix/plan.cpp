@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "ops/cuda/products/matrix/experts.h"
+#include "ops/cuda/products/parts.h"
 
 namespace qn::cuda::gemm {
 namespace {
@@ -25,6 +26,32 @@ void run(Job& job, dim3 blocks, void* stream) {
     is_hopper() ? launch_hopper(job, grid, stream) : launch_ampere(job, grid, stream);
 }
 
+bool suits_long_kernel(const Projection& p) {
+    const int n_tokens = p.input.n_tokens;
+    const Matrix& first = p.matrices[0];
+    if (!is_hopper()) return first.quantized && n_tokens > kWideTile;
+    // Hopper's also stages floats, which makes it the faster for a router at any length. With half
+    // a tile of tokens it starts sooner than the general kernel, but streams more slowly.
+    constexpr int64_t kFewWeights = 28 << 20;
+    return !first.quantized || n_tokens > kLongTile / 2 ||
+           int64_t(first.n_in) * p.width() <= kFewWeights;
+}
+
+// The split that ends soonest. Time is counted in chunks: a block takes one to start, and its part
+// takes one for every 32 tokens to go through memory.
+int best_parts(int n_blocks, int n_places, int n_chunks, int tile_tokens) {
+    const auto time = [&](int n_parts) {
+        const int n_waves = ceil_div(n_blocks * n_parts, n_places);
+        return n_waves *
+               (ceil_div(n_chunks, n_parts) + 1 + (n_parts > 1) * ceil_div(tile_tokens, 32));
+    };
+    int best = std::clamp(n_places / n_blocks, 1, kMaxParts);
+    for (int n_parts = best + 1; n_parts <= std::min(n_chunks, kMaxParts); ++n_parts) {
+        if (time(n_parts) < time(best)) best = n_parts;
+    }
+    return best;
+}
+
 Job experts_job(decltype(Job::role) role, const Mixture& m, const Dispatch& d) {
     Job job{};
     job.role = role, job.tile_tokens = d.tile_tokens, job.n_passes = 1, job.books = m.input.books;
@@ -34,20 +61,33 @@ Job experts_job(decltype(Job::role) role, const Mixture& m, const Dispatch& d) {
 
 }  // namespace
 
+size_t long_shared_bytes(const Projection& p, int block_rows) {
+    int pitch = 0;
+    for (const Matrix& m : p.matrices) pitch = std::max(pitch, m.quantized ? m.pitch : 0);
+    // Decoding may read a word past the last row.
+    return kLongInputBytes + codebook_bytes(p.input.books) + block_rows * pitch + 16;
+}
+
 Partition::Partition(const Projection& p, void* workspace) {
+    const Gpu& gpu = current_gpu();
     const int n_tokens = p.input.n_tokens, n_chunks = p.matrices[0].n_chunks();
+    const bool is_wide = n_tokens > kNarrowTile;
+    is_long = suits_long_kernel(p);
+    tile_tokens = is_long ? kLongTile : is_wide ? wide_tile() : kNarrowTile;
+    block_rows = kBlockRows;
+    if (is_long && !is_hopper()) {
+        block_rows = 8 * kLongWarpRows;
+        while (long_shared_bytes(p, block_rows) > gpu.shared_bytes) block_rows -= kLongWarpRows;
+    }
     for (int i = 0; i < p.n_matrices; ++i)
-        row_blocks.add(i, ceil_div(p.matrices[i].n_out, kBlockRows));
-    // It also stages floats, which makes it the faster for a router at any length.
-    is_long = is_hopper() && (n_tokens > kNarrowTile || !p.matrices[0].quantized);
-    tile_tokens = n_tokens <= kNarrowTile && !is_long ? kNarrowTile : wide_tile();
+        row_blocks.add(i, ceil_div(p.matrices[i].n_out, block_rows));
     const int n_blocks = row_blocks.size() * ceil_div(n_tokens, tile_tokens);
 
-    const int room = current_gpu().n_sms * (is_long ? 1 : resident_blocks(tile_tokens)) / n_blocks;
-    part_chunks = ceil_div(n_chunks, std::clamp(room, 1, kMaxParts));
+    const int n_places = gpu.n_sms * (is_long ? 1 : resident_blocks(tile_tokens));
+    part_chunks = ceil_div(
+        n_chunks, best_parts(n_blocks, n_places, n_chunks, std::min(n_tokens, tile_tokens)));
     n_parts = ceil_div(n_chunks, part_chunks);
-    width = p.offsets[p.n_matrices - 1] + p.matrices[p.n_matrices - 1].n_out;
-    part_stride = round_up(width, 8);
+    part_stride = round_up(p.width(), 8);
 
     Carver carver(workspace);
     inputs = carver.take<uint16_t>(size_t(n_tokens) * n_chunks * kChunk);
@@ -57,15 +97,22 @@ Partition::Partition(const Projection& p, void* workspace) {
 }
 
 void project(const Projection& p, const Partition& s, void* stream) {
-    convert<kSharedRun>({p.input, p.matrices[0].n_in, s.inputs, s.scales, nullptr, 0}, stream);
+    convert({p.input, p.matrices[0].n_in, s.inputs, s.scales}, stream);
     Job job{};
     job.role = Job::kProject, job.tile_tokens = s.tile_tokens, job.n_passes = 1;
     job.books = p.input.books, job.projection = p, job.partition = s;
     std::copy_n(p.matrices, p.n_matrices, job.matrices);
     const int n_tiles = ceil_div(p.input.n_tokens, s.tile_tokens);
     const dim3 blocks(s.row_blocks.size(), n_tiles, s.n_parts);
-    s.is_long ? launch_long_hopper(p, s, stream) : run(job, blocks, stream);
-    if (s.n_parts > 1) add_parts(p, s, stream);
+    if (s.is_long) {
+        (is_hopper() ? launch_long_hopper : launch_long)(p, s, stream);
+    } else {
+        run(job, blocks, stream);
+    }
+    if (s.n_parts == 1) return;
+    const Parts parts{
+        {s.parts, s.part_stride}, s.n_parts, int64_t(p.input.n_tokens) * s.part_stride, {}};
+    add_parts({parts, p.input.n_tokens, p.width(), p.residual, p.y}, stream);
 }
 
 Dispatch::Dispatch(const Mixture& m, void* workspace) {
@@ -86,15 +133,19 @@ Dispatch::Dispatch(const Mixture& m, void* workspace) {
     members = carver.take<int>(size_t(m.n_experts) * n_tokens);
     tiles = carver.take<Tile>(max_tiles);
     hidden = carver.take<uint16_t>(n_pairs * hidden_stride);
-    // The inputs are spent before the first output is written.
-    inputs = outputs = carver.take<uint16_t>(
-        std::max(n_pairs * output_stride, size_t(n_tokens) * m.gate[0].n_chunks() * kChunk));
-    bytes = carver.used();
+    input_scale = carver.take<float>(1);
+    peaks = carver.take<unsigned>(n_pairs);
+    // The first phase is over before the first output is written.
+    Carver second = carver;
+    inputs = carver.take<uint16_t>(size_t(n_tokens) * m.gate[0].n_chunks() * kChunk);
+    set_aside = carver.take<float>(n_pairs * hidden_stride);
+    outputs = second.take<uint16_t>(n_pairs * output_stride);
+    bytes = std::max(carver.used(), second.used());
 }
 
 void experts_up(const Mixture& m, const Dispatch& d, void* stream) {
-    convert<kSharedRun>({m.input, m.gate[0].n_in, d.inputs, nullptr, d.counts, m.n_experts + 1},
-                        stream);
+    convert({m.input, m.gate[0].n_in, d.inputs, d.input_scale, true, d.counts, m.n_experts + 1},
+            stream);
     dispatch(m, d, stream);
     if (is_persistent(m)) return run_experts_hopper(m, d, true, stream);
     Job job = experts_job(Job::kExpertsUp, m, d);
@@ -105,6 +156,7 @@ void experts_up(const Mixture& m, const Dispatch& d, void* stream) {
 }
 
 void experts_down(const Mixture& m, const Dispatch& d, void* stream) {
+    shrink_hidden(m, d, stream);
     if (is_persistent(m)) {
         run_experts_hopper(m, d, false, stream);
         return combine(m, d, stream);

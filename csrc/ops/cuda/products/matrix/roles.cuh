@@ -137,6 +137,20 @@ __device__ __forceinline__ int find_tile(const Job& job, Task& task) {
     return Mixture::kRouted;
 }
 
+// From sums over scaled inputs.
+__device__ __forceinline__ float swiglu(float gate, float up, float input_scale) {
+    return silu(input_scale * gate) * (input_scale * up);
+}
+
+// What stands for a pair's SwiGLU among the halves.
+__device__ __forceinline__ float fit_hidden(const Dispatch& d, int pair, int position,
+                                            float value) {
+    if (!(fabsf(value) > Dispatch::kLimit)) return value;
+    d.set_aside[int64_t(pair) * d.hidden_stride + position] = value;
+    atomicMax(d.peaks + pair, __float_as_uint(fabsf(value)));
+    return Dispatch::kSetAside;
+}
+
 // The first half of the warps take rows of gate, and the second the same rows of up. They are the
 // rows that lie side by side in the next product's order of inputs.
 namespace up {
@@ -166,6 +180,7 @@ __device__ __forceinline__ void finish(const Job& job, int matrix, int n_tokens,
                                        const Sums<kTokens>& sums, float2* exchange) {
     // Each half finishes every second token, so it hands over its factors of the others.
     const bool is_up = threadIdx.x >= kHalf;
+    const float scale = *job.dispatch.input_scale;
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kTokens / 8; ++i) {
@@ -183,8 +198,12 @@ __device__ __forceinline__ void finish(const Job& job, int matrix, int n_tokens,
         const float2 other = exchange[i * kThreads + (threadIdx.x ^ kHalf)];
         const float2 gate = is_up ? other : make_float2(sums[i][0], sums[i][2]);
         const float2 up = is_up ? make_float2(sums[i][1], sums[i][3]) : other;
-        const uint32_t both = pack_f16(Dispatch::kShrink * silu(gate.x) * up.x,
-                                       Dispatch::kShrink * silu(gate.y) * up.y);
+        float first = swiglu(gate.x, up.x, scale), second = swiglu(gate.y, up.y, scale);
+        if (fmaxf(fabsf(first), fabsf(second)) > Dispatch::kLimit) {
+            first = fit_hidden(d, notes[token], own_position(), first);
+            second = fit_hidden(d, notes[token], own_position() + 1, second);
+        }
+        const uint32_t both = pack_f16(first, second);
         at<uint32_t>(out + int64_t(notes[token]) * d.hidden_stride) = padding ? 0 : both;
     }
 }

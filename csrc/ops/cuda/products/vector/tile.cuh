@@ -9,12 +9,6 @@
 
 namespace qn::cuda::gemv {
 
-// Over two lanes that differ in `bit`: the sum of a in the lower, and of b in the upper.
-__device__ __forceinline__ float fold(float a, float b, int bit) {
-    const bool upper = lane_index() & bit;
-    return (upper ? b : a) + __shfl_xor_sync(kAllLanes, upper ? a : b, bit);
-}
-
 // Both kinds of tile work in three steps, so that a loop can overlap one tile's reduction, which is
 // all latency, with the next one's products:
 //   keep(x, scratch)       leaves a chunk of inputs in shared memory, and returns their unit

@@ -160,6 +160,14 @@ QN_MMA(mma_tf32, Tf32, float)
 QN_MMA(mma_s8, S8, int)
 #undef QN_MMA
 
+inline void mma_f16(uint32_t (&d)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    float sums[4];
+    for (int i = 0; i < 4; ++i) sums[i] = emulator::F16::get(d[i / 2], i % 2);
+    mma_f16(sums, a, b0, b1);
+    for (int r = 0; r < 2; ++r)
+        d[r] = emulator::bits<uint32_t>(__floats2half2_rn(sums[2 * r], sums[2 * r + 1]));
+}
+
 inline void mma_u8_s8(int (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     using Lane = emulator::Mma<emulator::U8, int, emulator::S8>;
     emulator::collective(Lane{d, {a[0], a[1], a[2], a[3]}, {b0, b1}});

@@ -53,6 +53,7 @@ class Model(TextSource):
         n_cpu_moe: int | Literal["auto"] = 0,
         *,
         n_gpu_layers: int = -1,
+        moe_cache_bytes: int | None = None,
         rpc: str | Sequence[str] | None = None,
         tensor_split: Sequence[float] | None = None,
         n_ctx: int | Literal["auto"] = 32768,
@@ -82,6 +83,8 @@ class Model(TextSource):
         self.n_parallel = checks.integer("n_parallel", n_parallel, 1, MAX_PARALLEL)
         if cache_bytes is not None:
             cache_bytes = checks.integer("cache_bytes", cache_bytes, 0, 2**63)
+        if moe_cache_bytes is not None:
+            moe_cache_bytes = checks.integer("moe_cache_bytes", moe_cache_bytes, 0, 2**63 - 1)
         choice = DraftChoice.checked(draft, draft_model, draft_max)
         given_ctx = None if n_ctx == "auto" else n_ctx
         self._progress = progress
@@ -94,6 +97,7 @@ class Model(TextSource):
                 tensor_split=[checks.number("tensor_split", share, 0) for share in shares],
                 n_gpu_layers=checks.integer("n_gpu_layers", n_gpu_layers, -1),
                 n_cpu_moe=n_cpu_moe,
+                moe_cache_bytes=-1 if moe_cache_bytes is None else moe_cache_bytes,
                 rope=rope_overrides(rope_scaling),
                 load_draft=choice.wants_block,
                 draft_path=draft_model,

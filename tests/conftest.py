@@ -59,6 +59,14 @@ def kernels(request):
 
 
 @pytest.fixture
+def cuda(gpu):
+    (found,) = (device for device in qn.devices() if device.name == gpu)
+    if not found.tuned or not gpu.startswith("cuda"):
+        pytest.skip(f"{found.description} has no tuned CUDA kernels")
+    return gpu
+
+
+@pytest.fixture
 def narrower_isa(request, monkeypatch):
     """Caps the CPU's kernels at each instruction set below the one that other tests use."""
     monkeypatch.setenv("QWEN3NEXT_ISA", request.param)

@@ -1,16 +1,19 @@
 """The logits of a list of tokens, from this engine and from llama.cpp."""
 
 import collections
+import itertools
 
 import numpy as np
 
 import qwen3next_ggml as qn
 from qwen3next_ggml import _native
+from qwen3next_ggml.selftest import reference
 from qwen3next_ggml.selftest.agreement import Peer
 
 from .models import random_tokens
 
 THREADS = 2
+TIE = 0.02  # the most by which two router logits differ in one
 ON_CPU = {"n_threads": THREADS}
 
 
@@ -73,3 +76,25 @@ def accuracy_bound(peer_error, device):
 
 def peer_logits(path, tokens, options=ON_CPU, size=None):
     return Peer(path, options).logits(cut(tokens, size))
+
+
+def follow_ties(recording, monkeypatch):
+    """Gives the reference the recording's experts, which may differ from its own only in ties.
+
+    The other choice would change that token's logits, and through the state all later ones.
+    """
+    experts, layers = reference.experts, itertools.count()
+
+    def follow(h, logits, shared_logit, w):
+        layer = next(layers)
+        order = np.argsort(-recording.traced[f"blk.{layer}.router"], axis=1, kind="stable")
+        ranked = np.take_along_axis(logits, order, axis=1)
+        margins = ranked[:, w.n_used :].max(axis=1) - ranked[:, : w.n_used].min(axis=1)
+        for token in np.flatnonzero(margins > 0):
+            print(f"layer {layer}, token {token}: a tie within {margins[token]:.1e}")
+        assert margins.max() < TIE
+        logits = logits.copy()
+        np.put_along_axis(logits, order[:, w.n_used :], -np.inf, axis=1)
+        return experts(h, logits, shared_logit, w)
+
+    monkeypatch.setattr(reference, "experts", follow)

@@ -67,7 +67,7 @@ class Contender {
 public:
     Contender(const std::vector<const Device*>& devices, int n_threads, const DeltaRule& op,
               const portable::ChunkJoiner& joiner)
-        : engine_(devices, QN_KERNELS_CHUNKED, n_threads, nullptr), state_(op.state) {
+        : engine_(devices, QN_KERNELS_CHUNKED, n_threads, {}), state_(op.state) {
         step_.n_rows = op.n_tokens();
         graph_ = engine_.build(step_, portable::max_delta_rule_nodes(1, step_.n_rows),
                                QN_INSPECT_OFF, /*is_small=*/false, [&](Builder& b, Ops&) {

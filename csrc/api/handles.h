@@ -17,6 +17,7 @@ struct LoadedModel {
     GgufFile file;
     std::unique_ptr<GgufFile> draft_file;
     Model model;
+    mutable ExpertCache experts;
     qn_context_options room;
     std::optional<Tokenizer> tokenizer;
     std::string device_names;
@@ -58,7 +59,7 @@ struct qn_model {
 
 struct qn_context {
     qn_context(const qn_model& model, int n_threads, uint64_t pool_bytes)
-        : loaded(model.loaded), context(loaded->model, n_threads, pool_bytes) {}
+        : loaded(model.loaded), context(loaded->model, loaded->experts, n_threads, pool_bytes) {}
 
     std::shared_ptr<const qn::LoadedModel> loaded;
     qn::Context context;

@@ -22,7 +22,8 @@ LoadedModel::LoadedModel(const char* path, const qn_model_options& options)
       draft_file(options.load_draft && options.draft_path
                      ? std::make_unique<GgufFile>(options.draft_path)
                      : nullptr),
-      model(file, draft_file.get(), options),
+      model(file, draft_file.get(), options, Engine::can_cache),
+      experts(model, options),
       room(options.context) {
     const Metadata& header = file.metadata();
     if (Tokenizer::is_in(header)) tokenizer.emplace(header, model.n_vocab());
@@ -71,6 +72,7 @@ void qn_model_describe(const qn_model* handle, qn_model_info* info) {
     const Model::Reads reads = model.bytes_per_token();
     info->weight_bytes_per_token = reads.weights;
     info->expert_bytes_per_token = reads.experts;
+    info->expert_bytes = reads.all_experts;
     info->draft_bytes = reads.draft;
     const auto& is_delta = model.config().is_delta;
     const auto n_caches =
@@ -78,6 +80,7 @@ void qn_model_describe(const qn_model* handle, qn_model_info* info) {
     info->kv_bytes_per_token = uint64_t(
         double(n_caches) * kv_bytes(model.config(), loaded.room.type_k, loaded.room.type_v));
     info->n_ctx_fit = model.placement().n_ctx_fit;
+    info->moe_cache_bytes = loaded.experts.initial_bytes();
     info->state_bytes = model.state_bytes();
 }
 

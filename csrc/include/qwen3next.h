@@ -1,7 +1,7 @@
 /* The C interface of qwen3next-ggml. Python reads its declarations from this file.
  *
  * A call that can fail returns a status and leaves the reason in qn_last_error(). No call aborts on
- * bad input. A model is immutable and may be shared by threads; every other handle serves one
+ * bad input. A model may be shared by threads; every other handle serves one
  * thread at a time. Strings are UTF-8. Closing NULL does nothing. */
 #ifndef QWEN3NEXT_H
 #define QWEN3NEXT_H
@@ -95,8 +95,11 @@ typedef struct {
     const float* tensor_split; /* each device's share of the layers; none: by free memory */
     int32_t n_tensor_split;
     qn_kernels kernels;
-    int32_t n_gpu_layers;       /* the last this many layers leave the CPU; negative: all */
-    int32_t n_cpu_moe;          /* the first this many layers' experts stay in RAM; negative: fit */
+    int32_t n_gpu_layers; /* the last this many layers leave the CPU; negative: all */
+    int32_t n_cpu_moe;    /* the first this many layers' experts stay in RAM; negative: fit */
+    /* Of the GPUs' cache of the experts in RAM. Negative: their spare memory if n_cpu_moe is
+     * negative too, and otherwise none. */
+    int64_t moe_cache_bytes;
     qn_context_options context; /* what fitting and splitting leave room for */
     /* Whether to load a prediction block: that of the file at `draft_path`, which must be usable,
      * or if that is NULL the model's own, which is left out with a warning if it is not. */
@@ -125,6 +128,8 @@ typedef struct {
     bool add_bos;
     uint64_t n_params;
     uint64_t weight_bytes;
+    uint64_t expert_bytes;           /* those of routed experts among them */
+    uint64_t moe_cache_bytes;        /* as loaded; it gives way to sequences and steps */
     uint64_t weight_bytes_per_token; /* read by one decode step */
     uint64_t expert_bytes_per_token; /* those of routed experts among them */
     uint64_t draft_bytes;            /* read by the prediction block for one draft */
@@ -263,6 +268,9 @@ typedef struct {
     bool failed; /* qn_sample on the next row says why */
     int32_t sampled[8];
     int32_t drafts[QN_MAX_DRAFTS];
+    /* How often the whole step asked the expert cache, and found the expert there. */
+    int32_t n_expert_uses;
+    int32_t n_expert_hits;
 } qn_span_result;
 
 /* One pass over the weights for all spans, whose `tokens` lie one after the other. It returns when

@@ -273,18 +273,48 @@ private:
         return add({whole(stored)}, /*as_floats=*/true);
     }
 
-    Tensor add(const RowList& rows, bool as_floats = false) {
+    // Floats take their scales in, and other types keep them beside.
+    Tensor add(RowList rows, bool as_floats = false) {
         const FileTensor& first = *rows[0].from;
+        const auto scales = std::make_shared<const std::vector<float>>(read_scales(first));
         int64_t n_rows = 0;
         for (const Rows& run : rows) {
             n_rows += run.count;
-            as_floats |= run.from->type != first.type;
+            as_floats |= run.from != &first &&
+                         (run.from->type != first.type || read_scales(*run.from) != *scales);
         }
         Tensor tensor = ggml_new_tensor_3d(out_.ctx.get(), as_floats ? GGML_TYPE_F32 : first.type,
                                            first.ne[0], n_rows, first.ne[2]);
+        for (Rows& run : rows) {
+            const std::vector<float> own = read_scales(*run.from);
+            if (as_floats && !own.empty()) run.scale = own[0];
+        }
+        if (!as_floats && !scales->empty()) set_scales(tensor, scales->data());
         out_.recipes.push_back(
-            {ggml_set_name(tensor, first.name.c_str()), rows, layer_, false, predicts_});
+            {ggml_set_name(tensor, first.name.c_str()), rows, layer_, false, predicts_, scales});
         return tensor;
+    }
+
+    // The tensor whose name has `suffix` in place of ".weight", or null.
+    const FileTensor* sibling(const FileTensor& weights, const char* suffix) const {
+        const size_t stem = weights.name.rfind(".weight");
+        return stem == std::string::npos ? nullptr
+                                         : file_.find(weights.name.substr(0, stem) + suffix);
+    }
+
+    // One for each expert, or none.
+    std::vector<float> read_scales(const FileTensor& weights) const {
+        const FileTensor* stored = sibling(weights, ".scale");
+        if (!stored) return {};
+        const decltype(stored->ne) expected{weights.ne[2], 1, 1, 1};
+        if (stored->type != GGML_TYPE_F32 || stored->ne != expected) {
+            throw file_.metadata().error("has the tensor ", stored->name,
+                                         ", which must be F32 in the shape ", describe(expected),
+                                         '.');
+        }
+        std::vector<float> scales(weights.ne[2]);
+        stored->shard->read(stored->data, stored->size, reinterpret_cast<char*>(scales.data()));
+        return scales;
     }
 
     bool has(const std::string& name) const { return file_.find(prefix_ + name); }
@@ -319,13 +349,10 @@ private:
             throw file.error("has the tensor ", tensor.name, " in the type ",
                              ggml_type_name(tensor.type), ", which cannot hold weights.");
         }
-        // Ignoring one of these would give wrong logits without a sign.
-        const size_t stem = tensor.name.rfind(".weight");
-        for (const char* suffix : {".scale", ".bias"}) {
-            const std::string extra = tensor.name.substr(0, stem) + suffix;
-            if (stem == std::string::npos || !file_.find(extra)) continue;
-            throw file.error("has the tensor ", extra, ", but ", suffix,
-                             " tensors are not supported. Use another quantisation of the model.");
+        // Ignoring it would give wrong logits without a sign.
+        if (const FileTensor* bias = sibling(tensor, ".bias")) {
+            throw file.error("has the tensor ", bias->name,
+                             ", but biases are not supported. Use another file of the model.");
         }
         return &tensor;
     }

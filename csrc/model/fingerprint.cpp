@@ -69,6 +69,7 @@ void add_weights(Hash& hash, const Recipes& recipes, const std::atomic<bool>& ca
         const Tensor tensor = recipe->tensor;
         const int64_t n_rows = tensor->ne[1], n_matrices = tensor->ne[2];
         hash.add(int(tensor->type), tensor->ne[0], n_rows, n_matrices);
+        for (int i = 0; scales_of(tensor) && i < n_matrices; ++i) hash.add(scale_of(tensor, i));
         const int64_t n_places = n_matrices > 1 ? 1 : std::min(kPlaces, n_rows);
         const int64_t count = ceil_div(n_rows, one_in * n_places), spare = n_rows - count;
         sample.resize(count * ggml_row_size(tensor->type, tensor->ne[0]));

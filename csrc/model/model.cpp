@@ -36,14 +36,19 @@ Blueprint read_weights(const GgufFile& file, const GgufFile* draft, const Config
 }
 
 Placement place_weights(Blueprint& blueprint, bool needs_block, const Config& config,
-                        const std::vector<Device>& devices, const qn_model_options& options) {
+                        const std::vector<Device>& devices, const qn_model_options& options,
+                        CanCache can_cache) {
+    bool may_cache = options.moe_cache_bytes != 0 && options.kernels == QN_KERNELS_AUTO;
+    for (const ExpertWeights* w : blueprint.weights.sparse_layers()) {
+        for (const Device& device : devices) may_cache &= device.is_cpu() || can_cache(device, *w);
+    }
     try {
-        return place(config, blueprint.recipes, devices, options);
+        return place(config, blueprint.recipes, devices, options, may_cache);
     } catch (const Error&) {
         if (needs_block || !blueprint.weights.prediction) throw;
     }
     blueprint.drop_prediction_block();
-    Placement placement = place(config, blueprint.recipes, devices, options);
+    Placement placement = place(config, blueprint.recipes, devices, options, may_cache);
     go_without_prediction_block("the model fits the GPU only without it.");
     return placement;
 }
@@ -56,27 +61,38 @@ void look_up(Tensor table, const int32_t* tokens, int count, float* out, int n_t
         for (int i = first; i < last; ++i) {
             dequantize(table->type, row<char>(table, tokens[i]), out + i * table->ne[0],
                        table->ne[0]);
+            for (int64_t j = 0; scales_of(table) && j < table->ne[0]; ++j)
+                out[i * table->ne[0] + j] *= scale_of(table);
         }
     });
 }
 
 }  // namespace
 
-Model::Model(const GgufFile& file, const GgufFile* draft, const qn_model_options& options)
+void report_progress(const qn_model_options& options, uint64_t done, uint64_t total) {
+    if (options.progress && !options.progress(done, total, options.user))
+        throw Error(QN_CANCELLED, "Loading was cancelled.");
+}
+
+Model::Model(const GgufFile& file, const GgufFile* draft, const qn_model_options& options,
+             CanCache can_cache)
     : config_(read_config(file, options.rope)),
       blueprint_(read_weights(file, draft, config_, options)),
       kernels_(options.kernels),
       chosen_(find_devices(options.devices ? options.devices : "auto")),
-      placement_(place_weights(blueprint_, draft != nullptr, config_, chosen_, options)),
+      placement_(place_weights(blueprint_, draft != nullptr, config_, chosen_, options, can_cache)),
       fingerprinter_(config_, blueprint_.recipes),
       memory_(blueprint_.recipes, placement_, std::max(1, options.context.n_threads),
               [&](uint64_t done, uint64_t total) {
                   check_servers();
-                  if (options.progress && !options.progress(done, total, options.user)) {
-                      throw Error(QN_CANCELLED, "Loading was cancelled.");
-                  }
+                  report_progress(options, done, total);
               }),
       watch_(memory_.mapped_files(), fingerprinter_) {
+    if (options.moe_cache_bytes > 0 && !placement_.caches_experts && placement_.n_cpu_moe > 0 &&
+        !placement_.layers.back()->is_cpu()) {
+        log(QN_LOG_WARNING,
+            "Going without an expert cache: it needs tuned CUDA kernels for the experts' types.");
+    }
     // Files that were copied whole are of no concern after this.
     FileWatch(files_of(blueprint_.recipes), fingerprinter_).check();
     // Uploads have no reply, but a question has.
@@ -123,6 +139,7 @@ Model::Reads Model::bytes_per_token() const {
         const uint64_t bytes =
             is_routed ? recipe.size() / config_.n_expert * config_.n_expert_used : recipe.size();
         if (recipe.predicts || (block && recipe.tensor == block->head)) reads.draft += bytes;
+        if (!recipe.predicts && is_routed) reads.all_experts += recipe.size();
         if (!recipe.predicts) reads.weights += bytes, reads.experts += is_routed ? bytes : 0;
     }
     return reads;

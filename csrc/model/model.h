@@ -10,10 +10,17 @@
 
 namespace qn {
 
+// Whether a GPU can multiply a layer's experts from a cache.
+using CanCache = bool (*)(const Device&, const ExpertWeights&);
+
+// Throws if the caller cancels the load.
+void report_progress(const qn_model_options& options, uint64_t done, uint64_t total);
+
 class Model {
 public:
     // The files must outlive the model. `draft` is a separate prediction block's, or null.
-    Model(const GgufFile& file, const GgufFile* draft, const qn_model_options& options);
+    Model(const GgufFile& file, const GgufFile* draft, const qn_model_options& options,
+          CanCache can_cache);
 
     const Config& config() const { return config_; }
     const Weights& weights() const { return blueprint_.weights; }
@@ -35,6 +42,7 @@ public:
     // What one token reads.
     struct Reads {
         uint64_t weights = 0, experts = 0;  // the routed experts are among the weights
+        uint64_t all_experts = 0;           // of the trunk, which it chooses from
         uint64_t draft = 0;                 // the prediction block, with its head
     };
     Reads bytes_per_token() const;

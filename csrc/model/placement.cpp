@@ -13,6 +13,10 @@ namespace {
 // Left free when fitting: the driver's own allocations, kernels' code and ggml's pools.
 constexpr double kReserveBytes = 512e6;
 
+// A cache with more of its layers' experts would gain little by them, while a layer that is whole
+// never waits for the CPU.
+constexpr double kMostCachedShare = 0.6;
+
 // Bytes in each layer, and last in the output and the prediction block.
 struct Sizes {
     std::vector<double> dense, routed, state;
@@ -63,18 +67,16 @@ std::vector<double> shares_of(const std::vector<Device>& devices, const qn_model
     return shares;
 }
 
-// What a layer puts on its own device.
-double weight_bytes(const Sizes& sizes, size_t layer, bool experts_in_ram) {
-    return sizes.dense[layer] + (experts_in_ram ? 0 : sizes.routed[layer]);
-}
-
-// Cuts the layers from `first` on by bytes, not by count: those without their experts are light.
+// Cuts the layers from `first` on by bytes, not by count: those without their experts are light,
+// but for the share of them that a cache will hold.
 Placement split(const Sizes& sizes, const std::vector<Device>& devices,
-                const std::vector<double>& shares, size_t first, int n_cpu_moe) {
+                const std::vector<double>& shares, size_t first, int n_cpu_moe,
+                double cached_share = 0) {
     Placement placement{{sizes.dense.size(), &cpu_device()}, n_cpu_moe};
     const auto bytes = [&](size_t i) {
         const size_t layer = std::min(i, sizes.dense.size() - 2);
-        return weight_bytes(sizes, i, int(layer) < n_cpu_moe) + sizes.state[i];
+        return sizes.dense[i] + sizes.state[i] +
+               sizes.routed[i] * (int(layer) < n_cpu_moe ? cached_share : 1);
     };
     double total = 0;
     for (size_t i = first; i < sizes.dense.size(); ++i) total += bytes(i);
@@ -106,7 +108,8 @@ Shortage find_shortage(const Placement& placement, const Sizes& sizes, bool with
         Shortage& need = needs[device->handle];
         need.device = device;
         const bool in_ram = placement.has_experts_in_ram(i);
-        need.needed_bytes += weight_bytes(sizes, i, in_ram) + (with_context ? sizes.state[i] : 0);
+        need.needed_bytes +=
+            sizes.dense[i] + (in_ram ? 0 : sizes.routed[i]) + (with_context ? sizes.state[i] : 0);
         double& largest = streamed[device->handle];
         if (in_ram) largest = std::max(largest, sizes.routed[i]);
     }
@@ -131,7 +134,8 @@ const Device& Placement::device_of(const Recipe& recipe) const {
 }
 
 Placement place(const Config& config, const std::vector<Recipe>& recipes,
-                const std::vector<Device>& devices, const qn_model_options& options) {
+                const std::vector<Device>& devices, const qn_model_options& options,
+                bool may_cache) {
     std::map<ggml_backend_dev_t, double> free_bytes;
     for (const Device& device : devices) free_bytes[device.handle] = double(device.free_bytes());
     const Sizes sizes = measure(config, recipes, options.context);
@@ -146,6 +150,16 @@ Placement place(const Config& config, const std::vector<Recipe>& recipes,
         Placement placement = split(sizes, devices, shares, first, n_cpu_moe);
         const Shortage shortage = find_shortage(placement, sizes, fit, free_bytes);
         if (!shortage.device) {
+            const bool is_sized = options.moe_cache_bytes > 0;
+            if (may_cache && fit && n_cpu_moe > 0) {
+                // With a given size, nothing that changes a result may depend on free memory.
+                const int n_cached =
+                    is_sized ? n_moe : std::min(int(n_cpu_moe / (1 - kMostCachedShare)), n_moe);
+                const Placement cached = split(sizes, devices, shares, first, n_cached,
+                                               is_sized ? 0 : 1 - double(n_cpu_moe) / n_cached);
+                if (!find_shortage(cached, sizes, true, free_bytes).device) placement = cached;
+            }
+            placement.caches_experts = may_cache && n_cpu_moe > 0 && (fit || is_sized);
             qn_context_options room = options.context;
             for (int stride = 1 << 23; stride > 0; stride /= 2) {
                 room.n_ctx = placement.n_ctx_fit + stride;

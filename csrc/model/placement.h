@@ -13,6 +13,7 @@ struct Placement {
     std::vector<const Device*> layers;  // and last, the output's
     int n_cpu_moe = 0;                  // the first this many layers' routed experts stay in RAM
     int n_ctx_fit = 0;                  // the longest sequence for which that leaves room
+    bool caches_experts = false;        // some of those in RAM, on their layers' GPUs
 
     // The prediction block's, which count as the output's, follow the last layer's.
     bool has_experts_in_ram(size_t layer) const;
@@ -21,7 +22,8 @@ struct Placement {
 
 // Splits the layers over `devices` in order. Throws if the weights do not fit.
 Placement place(const Config& config, const std::vector<Recipe>& recipes,
-                const std::vector<Device>& devices, const qn_model_options& options);
+                const std::vector<Device>& devices, const qn_model_options& options,
+                bool may_cache);
 
 // The sizes of one sequence's state in one layer.
 size_t conv_state_bytes(const Config& config);

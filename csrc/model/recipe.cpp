@@ -27,6 +27,8 @@ void assemble(const Recipe& recipe, int64_t first_row, int64_t n_rows, char* out
         } else {
             dequantize(from.type, in, reinterpret_cast<float*>(out), count * from.ne[0]);
         }
+        for (int64_t i = 0; run->scale != 1 && i < count * from.ne[0]; ++i)
+            reinterpret_cast<float*>(out)[i] *= run->scale;
         out += count * row_bytes;
         at += count;
     }
@@ -37,7 +39,8 @@ void assemble(const Recipe& recipe, int64_t first_row, int64_t n_rows, char* out
 const char* Recipe::mapped() const {
     const FileTensor& from = *rows[0].from;
     const bool aligned = uintptr_t(from.data) % sizeof(float) == 0;
-    if (rows.size() > 1 || from.type != tensor->type || !aligned) return nullptr;
+    if (rows.size() > 1 || from.type != tensor->type || rows[0].scale != 1 || !aligned)
+        return nullptr;
     return from.data + rows[0].first * from.row_bytes();
 }
 

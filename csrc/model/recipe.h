@@ -1,6 +1,7 @@
 // How one weight is made from the file's tensors.
 #pragma once
 
+#include <memory>
 #include <set>
 #include <vector>
 
@@ -13,6 +14,7 @@ namespace qn {
 struct Rows {
     const FileTensor* from;
     int64_t first, count;
+    float scale = 1;  // only on the way to float32
 };
 
 struct Recipe {
@@ -21,6 +23,7 @@ struct Recipe {
     int layer;               // the layer count for the output; kEmbeddingLayer
     bool routed;             // a routed expert's
     bool predicts;           // the prediction block's own; they count as the output's layer
+    std::shared_ptr<const std::vector<float>> scales{};  // owns the tensor's scales_of()
 
     static constexpr int kEmbeddingLayer = -1;
 

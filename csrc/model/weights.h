@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -17,6 +18,23 @@ namespace qn {
 // Matrices that lie back to back may be read as one, up to this size. Metal cuts a large mapping
 // into overlapping buffers, and one of those must hold it.
 inline constexpr size_t kMaxMergedBytes = 64 << 20;
+
+// What a file says that a matrix's values must be multiplied by: a float in RAM for each expert, or
+// null. A leaf has no other use for its op's parameters.
+inline const float* scales_of(const ggml_tensor* matrix) {
+    const float* scales;
+    std::memcpy(&scales, matrix->op_params, sizeof scales);
+    return scales;
+}
+
+inline Tensor set_scales(Tensor matrix, const float* scales) {
+    std::memcpy(matrix->op_params, &scales, sizeof scales);
+    return matrix;
+}
+
+inline float scale_of(const ggml_tensor* matrix, int expert = 0) {
+    return scales_of(matrix) ? scales_of(matrix)[expert] : 1;
+}
 
 // y = x / sqrt(mean(x^2) + eps) * weight
 struct Norm {
@@ -128,6 +146,17 @@ struct Weights {
     Norm output_norm;
     Tensor output;  // [n_embd, n_vocab]
     std::optional<PredictionBlock> prediction;
+
+    // The feed-forwards with experts, the prediction block's last.
+    std::vector<const ExpertWeights*> sparse_layers() const {
+        std::vector<const ExpertWeights*> found;
+        const auto add = [&](const Layer& layer) {
+            if (const auto* w = std::get_if<ExpertWeights>(&layer.feed_forward)) found.push_back(w);
+        };
+        for (const Layer& layer : layers) add(layer);
+        if (prediction) add(prediction->layer);
+        return found;
+    }
 };
 
 }  // namespace qn

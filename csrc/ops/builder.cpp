@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/support.h"
+#include "model/weights.h"
 
 namespace qn {
 namespace {
@@ -78,12 +79,16 @@ Tensor Builder::transfer(Tensor x) {
     return copy;
 }
 
-Tensor Builder::upload(Tensor weights, Tensor room) {
+Tensor Builder::transfer_add(Tensor x, Tensor addend) {
+    return custom(Kind::transfer, x->type, {x->ne[0], x->ne[1]}, {x, addend});
+}
+
+Tensor Builder::upload(Tensor weights, const CachedExperts* cached, Tensor room) {
     Tensor copy = ggml_new_tensor(ctx(), weights->type, GGML_MAX_DIMS, weights->ne);
     copy->op = GGML_OP_VIEW;
     copy->src[0] = copy->view_src = room;
-    uploads_[copy] = {copy, Kind::upload, int(phases_.size()) - 1, {}, nullptr, weights};
-    return copy;
+    uploads_[copy] = {copy, Kind::upload, int(phases_.size()) - 1, {}, nullptr, weights, cached};
+    return set_scales(copy, scales_of(weights));
 }
 
 Tensor Builder::slice(Tensor x, int64_t first, int64_t width) {

@@ -16,6 +16,8 @@
 
 namespace qn {
 
+struct CachedExperts;
+
 // What a tuned kernel gets when it runs. Tensors have their addresses only by then.
 struct Call {
     Tensor out;
@@ -51,7 +53,7 @@ public:
         stock,
         view,  // a stock node that computes nothing
         kernel,
-        transfer,  // copies its source from the CPU to a GPU, or back
+        transfer,  // copies its source from the CPU to a GPU, or back, and adds a second one
         upload,    // copies `weights` from RAM into its source, a scratch leaf on a GPU
     };
 
@@ -62,6 +64,7 @@ public:
         Kernel kernel{};
         void* workspace = nullptr;  // set by the runtime
         Tensor weights = nullptr;
+        const CachedExperts* cached = nullptr;  // an upload leaves those out
         Describe describe{};
     };
 
@@ -139,10 +142,12 @@ public:
 
     // A copy of x on the current device.
     Tensor transfer(Tensor x);
+    // The same plus `addend`, which is there already. Only CUDA's runner can do it.
+    Tensor transfer_add(Tensor x, Tensor addend);
 
     // `weights`, copied from RAM into `room` on the current device. The copy is scheduled by the
     // first node that reads it, so that earlier ones need not wait for it.
-    Tensor upload(Tensor weights, Tensor room);
+    Tensor upload(Tensor weights, const CachedExperts* cached, Tensor room);
 
     bool is_bound() const { return is_bound_; }
     const Phase& phase_of(const Node& node) const { return phases_[node.phase]; }

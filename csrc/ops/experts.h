@@ -1,11 +1,19 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "model/weights.h"
 #include "ops/route.h"
 
 namespace qn {
+
+// One layer's part of an expert cache.
+struct CachedExperts {
+    Mlp blank;                    // on the GPU: an expert whose weights are zero
+    std::vector<int64_t> places;  // of each expert, in bytes from the blank: zero if it is absent
+    std::vector<int> uses;        // of each, which the CPU adds to
+};
 
 // With h = rmsnorm(x), and p the softmax over a token's n_used largest logits:
 //   y = residual + sum over the chosen e of p[e] routed[e](h) + sigmoid(shared_logit) shared(h)
@@ -23,6 +31,13 @@ struct Experts {
     Mlp routed;
     std::optional<Mlp> shared;
     Tensor residual;
+
+    // Only for CUDA's tier. Unless null these are int64 [n_expert], and an expert's matrix lies
+    // that many bytes from the one in `routed`.
+    Mlp places{};
+    // Only for the CPU's tuned tier. Unless null it leaves out the experts that are there, counts
+    // the uses of all, and has no residual.
+    CachedExperts* cached = nullptr;
 };
 
 }  // namespace qn

@@ -106,19 +106,29 @@ Routing Ops::route(Tensor x, const ExpertWeights& w) {
 
 Tensor Ops::experts(Tensor x, const Routing& routing, const ExpertWeights& w) {
     Experts op{x, w.norm, routing, w.n_used, w.routed, w.shared, x};
-    if (const std::optional<Mlp> routed = placer_.fetch_experts(x, w)) {
-        op.routed = *routed;
-        return experts_beside(op, w);
-    }
-
-    // Only what is too large for the GPU runs on the CPU.
     const Device& cpu = cpu_device();
-    op.shared.reset();
-    op.residual = placer_.fetch(cpu, shared_expert(x, routing, w));
-    op.x = placer_.fetch(cpu, x);
-    op.norm = w.routed_norm;
-    op.routing = {placer_.fetch(cpu, routing.logits), nullptr};
-    return lower("experts_up", cpu, &Tier::experts, op);
+    const std::optional<Placer::Routed> routed = placer_.fetch_experts(x, w);
+    if (!routed) {
+        Tensor residual = placer_.fetch(cpu, shared_expert(x, routing, w));
+        op = for_cpu(op, w);
+        op.residual = residual;
+        return lower("experts_up", cpu, &Tier::experts, op);
+    }
+    op.routed = routed->weights, op.places = routed->places;
+    if (!routed->cached) return experts_beside(op, w);
+
+    // The CPU gets its operands first, and then the two work side by side.
+    Experts misses = for_cpu(op, w);
+    misses.cached = routed->cached;
+    Tensor hits = experts_beside(op, w);
+    return placer_.fetch_add(lower("experts_up", cpu, &Tier::experts, misses), hits);
+}
+
+// Only what is too large for the GPU: the routed experts, without a residual.
+Experts Ops::for_cpu(const Experts& op, const ExpertWeights& w) {
+    Tensor x = placer_.fetch(cpu_device(), op.x);
+    const Routing routing{placer_.fetch(cpu_device(), op.routing.logits), nullptr};
+    return {x, w.routed_norm, routing, w.n_used, w.routed, {}, nullptr};
 }
 
 // On the device that holds the op's input.

@@ -25,8 +25,16 @@ public:
     virtual ~Placer() = default;
     virtual const Device& device_of(Tensor weight) const = 0;
     virtual Tensor fetch(const Device& device, Tensor x) = 0;  // null for null
-    // The routed experts as x's device can read them; nothing if the CPU is to multiply them.
-    virtual std::optional<Mlp> fetch_experts(Tensor x, const ExpertWeights& w) = 0;
+    virtual Tensor fetch_add(Tensor x, Tensor addend) = 0;     // on the addend's device
+
+    // As in Experts. With `cached`, the CPU is to multiply the others.
+    struct Routed {
+        Mlp weights, places{};
+        CachedExperts* cached = nullptr;
+    };
+
+    // The routed experts as x's device can read them; nothing if the CPU is to multiply them all.
+    virtual std::optional<Routed> fetch_experts(Tensor x, const ExpertWeights& w) = 0;
 };
 
 // Hears of every op that has been lowered, or tensor that is copied.
@@ -97,6 +105,7 @@ private:
                  const Op& op);
 
     std::vector<Tensor> project(const char* name, NormProject op);
+    Experts for_cpu(const Experts& op, const ExpertWeights& w);
     Tensor experts_beside(Experts op, const ExpertWeights& w);
     Tensor shared_expert(Tensor x, const Routing& routing, const ExpertWeights& w);
     Tier* tuned(const Device& device) const;

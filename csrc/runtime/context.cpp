@@ -22,12 +22,16 @@ Sampler greedy_sampler() {
 
 }  // namespace
 
-Context::Context(const Model& model, int n_threads, uint64_t pool_bytes)
+Context::Context(const Model& model, ExpertCache& experts, int n_threads, uint64_t pool_bytes)
     : model_(model),
+      experts_(experts),
       engine_(model.devices(), model.kernels(), n_threads,
-              [&model](Tensor weight) -> const Device& { return model.device_of(weight); }),
-      memory_{Pool(pool_bytes), Pool(), Copier(model.devices(), n_threads)},
-      passes_(model, engine_, memory_.devices) {}
+              {[&model](Tensor weight) -> const Device& { return model.device_of(weight); },
+               [&experts](const Mlp& routed) { return experts.find(routed); }}),
+      memory_{Pool(pool_bytes, [&experts](const Device& device,
+                                          size_t bytes) { experts.make_room(device, bytes); }),
+              Pool(), Copier(model.devices(), n_threads)},
+      passes_(model, experts, engine_, memory_.devices) {}
 
 // ---- Sequences ----
 
@@ -201,6 +205,9 @@ void Context::eval(const std::vector<SpanRequest>& spans, const int32_t* tokens)
             std::copy(member.tokens.begin() + 1, member.tokens.end(), result.drafts);
         if (spans[i].span.samples) sample(spans[i], member);
     }
+    const auto [uses, hits] = experts_.end_step();
+    for (const SpanRequest& span : spans)
+        span.result.n_expert_uses = uses, span.result.n_expert_hits = hits;
 }
 
 void Context::predict(qn_sequence id, int32_t token) {
@@ -216,7 +223,7 @@ void Context::predict(qn_sequence id, int32_t token) {
 std::string Context::report() const {
     return qn::report(engine_, passes_.latest(), [&](const Device& device) {
         return passes_.bytes_on(device) + memory_.devices.bytes_on(device) +
-               memory_.ram.bytes_on(device);
+               memory_.ram.bytes_on(device) + experts_.bytes_on(device);
     });
 }
 

@@ -10,8 +10,8 @@ namespace qn {
 
 class Context {
 public:
-    // `model` must outlive the context.
-    Context(const Model& model, int n_threads, uint64_t pool_bytes);
+    // The model and its cache must outlive the context.
+    Context(const Model& model, ExpertCache& experts, int n_threads, uint64_t pool_bytes);
 
     qn_sequence open(qn_kv_type type_k, qn_kv_type type_v);
     qn_sequence fork(qn_sequence source, bool is_parked);
@@ -50,6 +50,7 @@ private:
     qn_sequence adopt(std::unique_ptr<Sequence> sequence);
 
     const Model& model_;
+    ExpertCache& experts_;
     Engine engine_;
     Memory memory_;
     std::map<std::pair<qn_kv_type, qn_kv_type>, Layout> layouts_;

@@ -26,8 +26,7 @@ DeltaHeads checked_heads(const qn_delta_shape& shape) {
 }
 
 DeltaRuleProgram::DeltaRuleProgram(const char* device, qn_kernels kernels, int n_threads)
-    : found_(find_devices(device).front()),
-      engine_(with_cpu(found_), kernels, n_threads, nullptr) {}
+    : found_(find_devices(device).front()), engine_(with_cpu(found_), kernels, n_threads, {}) {}
 
 void DeltaRuleProgram::prepare(const qn_delta_shape& shape, bool backward, void* const* addresses) {
     const DeltaHeads heads = checked_heads(shape);

@@ -36,8 +36,8 @@ bool needs_another_device(const Builder& builder) {
 }  // namespace
 
 Engine::Engine(const std::vector<const Device*>& devices, qn_kernels kernels, int n_threads,
-               DeviceOfWeight device_of)
-    : n_threads_(n_threads), device_of_(std::move(device_of)) {
+               Whereabouts weights)
+    : n_threads_(n_threads), weights_(std::move(weights)) {
     require_count("n_threads", n_threads, GGML_MAX_N_THREADS);
     for (const Device* device : devices) {
         ggml_backend_ptr handle(ggml_backend_dev_init(device->handle, nullptr));
@@ -82,6 +82,16 @@ const char* Engine::tuned_name(const Device& device) {
     return device.is_cpu() ? cpu::CpuTier().name() : has_cuda_tier(device) ? "cuda" : "";
 }
 
+bool Engine::can_cache([[maybe_unused]] const Device& device,
+                       [[maybe_unused]] const ExpertWeights& w) {
+#ifdef QN_CUDA
+    return has_cuda_tier(device) &&
+           cuda::CudaTier::takes_experts(w.routed, int(w.routed.up->ne[2]), w.n_used);
+#else
+    return false;
+#endif
+}
+
 bool Engine::reads_pages(const Device& device, const AttentionHeads& heads) const {
     const auto tier = tiers_.tuned.find(&device);
     return tier != tiers_.tuned.end() && tier->second->reads_pages(heads);
@@ -102,7 +112,7 @@ Graph Engine::lower(const Step& step, size_t max_nodes, qn_inspect_mode mode,
     Graph graph{std::make_unique<Builder>(step, n_threads_, max_nodes),
                 Notes(step, mode == QN_INSPECT_TRACE),
                 {}};
-    WeightPlacer placer(*graph.builder, device_of_, tiers_, graph.notes);
+    WeightPlacer placer(*graph.builder, weights_, tiers_, graph.notes);
     Ops ops(*graph.builder, tiers_, placer, graph.notes);
     describe(*graph.builder, ops);
     return graph;

@@ -31,10 +31,13 @@ class Engine {
 public:
     // `devices` ends with the CPU.
     Engine(const std::vector<const Device*>& devices, qn_kernels kernels, int n_threads,
-           DeviceOfWeight device_of);
+           Whereabouts weights);
 
     // The name of the tuned tier that the device has in this build, or "".
     static const char* tuned_name(const Device& device);
+
+    // Whether that tier can multiply these experts from a cache.
+    static bool can_cache(const Device& device, const ExpertWeights& w);
 
     bool reads_pages(const Device& device, const AttentionHeads& heads) const;
 
@@ -65,7 +68,7 @@ private:
     };
 
     int n_threads_;
-    DeviceOfWeight device_of_;
+    Whereabouts weights_;
     std::unique_ptr<ggml_threadpool, FreeThreadPool> thread_pool_;
     Backends backends_;
     std::vector<std::unique_ptr<Tier>> owned_tiers_;

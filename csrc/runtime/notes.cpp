@@ -42,7 +42,9 @@ struct Notes::Counter {
         for (Tensor weights : {op->router, op->shared_gate}) add_product(weights, op->x->ne[1]);
     }
     void operator()(const Experts* op) const {
-        add_mlp(op->routed, op->x->ne[1] * op->n_used);
+        // Which experts a cache holds is not known yet.
+        if (!op->cached && op->routed.up->ne[2] == op->routing.logits->ne[0])
+            add_mlp(op->routed, op->x->ne[1] * op->n_used);
         if (op->shared) add_mlp(*op->shared, op->x->ne[1]);
     }
     void operator()(const Swiglu* op) const { add(3 * bytes_of(op->gate), 0); }

@@ -34,8 +34,9 @@ void rms_norm(float* x, const std::vector<float>& weight, float eps) {
 
 }  // namespace
 
-Passes::Passes(const Model& model, Engine& engine, Pool& pool)
+Passes::Passes(const Model& model, ExpertCache& experts, Engine& engine, Pool& pool)
     : model_(model),
+      experts_(experts),
       engine_(engine),
       pool_(pool),
       logits_(model.device_of(model.weights().output)) {
@@ -206,21 +207,23 @@ bool Passes::probe(Sequence& sequence) {
 GraphCache::Entry& Passes::find_or_build(Kind kind) {
     GraphCache::Entry entry{shape(kind), {}, {}, {}};
     if (auto* found = cache_.find(entry.shape, [&] { return addresses(kind); })) return *found;
-    const auto build = [&] {
-        const bool is_small = step_.spans.back().is_short() && step_.n_rows <= kMaxSmallRows;
-        entry.graph =
-            engine_.build(step_, max_nodes(), mode_, is_small,
-                          [&](Builder& builder, Ops& ops) { describe(kind, builder, ops, entry); });
-    };
-    try {
-        build();
-    } catch (const Error& error) {
-        if (error.status != QN_OUT_OF_MEMORY || !(int(pool_.trim()) | int(cache_.clear()))) throw;
-        build();
+    const bool is_small = step_.spans.back().is_short() && step_.n_rows <= kMaxSmallRows;
+    while (!entry.graph.plan) {
+        try {
+            entry.graph = engine_.build(
+                step_, max_nodes(), mode_, is_small,
+                [&](Builder& builder, Ops& ops) { describe(kind, builder, ops, entry); });
+        } catch (const Error& error) {
+            if (error.status != QN_OUT_OF_MEMORY || !free_memory()) throw;
+        }
     }
+    for (const Backend& backend : engine_.backends()) experts_.make_room(*backend.device, 0);
     entry.members = addresses(kind);
     return cache_.add(std::move(entry));
 }
+
+// Returns whether there was any.
+bool Passes::free_memory() { return pool_.trim() || experts_.give_way() || cache_.clear(); }
 
 // ---- Running it ----
 
@@ -234,7 +237,7 @@ const GraphCache::Entry& Passes::run(Kind kind, std::vector<Member>& members) {
                         "a step's results");
     logits_.begin(entry.logits, int(logits_rows_.size()), draws_);
     try {
-        entry.graph.run();
+        experts_.run([&] { entry.graph.run(); });
     } catch (...) {
         // Some layers have advanced and others not.
         logits_.clear();

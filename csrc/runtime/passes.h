@@ -1,6 +1,7 @@
 // The three graphs that advance sequences, each built when a step's shape is new.
 #pragma once
 
+#include "runtime/expert_cache.h"
 #include "runtime/graph_cache.h"
 #include "sampling/sampler.h"
 
@@ -24,7 +25,7 @@ struct Member {
 
 class Passes {
 public:
-    Passes(const Model& model, Engine& engine, Pool& pool);
+    Passes(const Model& model, ExpertCache& experts, Engine& engine, Pool& pool);
 
     // Appends the members' tokens. If the device fails, their sequences are emptied.
     void advance(std::vector<Member>& members);
@@ -54,12 +55,14 @@ private:
     GraphCache::Key addresses(Kind kind) const;
     size_t max_nodes() const;
     GraphCache::Entry& find_or_build(Kind kind);
+    bool free_memory();
     const GraphCache::Entry& run(Kind kind, std::vector<Member>& members);
     const float* fetch_hidden(Tensor hidden, const std::vector<float>& norm);
 
     const Layout& layout() const { return members_.front()->sequence->layout(); }
 
     const Model& model_;
+    ExpertCache& experts_;
     Engine& engine_;
     Pool& pool_;
     Logits logits_;

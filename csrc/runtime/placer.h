@@ -7,24 +7,31 @@
 
 namespace qn {
 
-using DeviceOfWeight = std::function<const Device&(Tensor weight)>;
+// Where a model's weights lie.
+struct Whereabouts {
+    std::function<const Device&(Tensor weight)> device_of;
+    std::function<CachedExperts*(const Mlp& routed)> cached{};  // null for a layer without a cache
+};
 
 // Each op runs where its weights lie, but for experts in RAM that many rows want.
 class WeightPlacer final : public Placer {
 public:
-    WeightPlacer(Builder& builder, const DeviceOfWeight& device_of, const Tiers& tiers,
+    WeightPlacer(Builder& builder, const Whereabouts& weights, const Tiers& tiers,
                  Observer& observer)
-        : builder_(builder), device_of_(device_of), tiers_(tiers), observer_(observer) {}
+        : builder_(builder), weights_(weights), tiers_(tiers), observer_(observer) {}
 
-    const Device& device_of(Tensor weight) const override { return device_of_(weight); }
+    const Device& device_of(Tensor weight) const override { return weights_.device_of(weight); }
     Tensor fetch(const Device& device, Tensor x) override;
-    std::optional<Mlp> fetch_experts(Tensor x, const ExpertWeights& w) override;
+    Tensor fetch_add(Tensor x, Tensor addend) override;
+    std::optional<Routed> fetch_experts(Tensor x, const ExpertWeights& w) override;
 
 private:
-    Tensor upload(const char* role, Tensor weights);
+    Routed from_cache(const Device& device, CachedExperts& cached);
+    Routed from_ram(const Device& device, const Mlp& routed, const CachedExperts* cached);
+    Tensor room_for(const char* role, Tensor weights);
 
     Builder& builder_;
-    const DeviceOfWeight& device_of_;
+    const Whereabouts& weights_;
     const Tiers& tiers_;
     Observer& observer_;
 };

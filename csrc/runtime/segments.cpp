@@ -49,6 +49,7 @@ std::vector<Segment> cut_into_segments(const Builder& builder, bool by_phase) {
     std::vector<bool> for_ggml;
     LastUses last_uses;
     int phase = -1;
+    bool has_sent = false;
     for (size_t i = 0; i < builder.nodes().size(); ++i) {
         const Builder::Node& node = builder.nodes()[i];
         for (Tensor source : node.tensor->src) last_uses[source] = i;
@@ -56,16 +57,16 @@ std::vector<Segment> cut_into_segments(const Builder& builder, bool by_phase) {
         if (node.kind == Kind::view) continue;
 
         const Device* device = builder.phase_of(node).device;
-        if (node.kind == Kind::transfer && device->is_cpu())
-            device = &builder.device_of(node.tensor->src[0]);
+        const bool sends = node.kind == Kind::transfer && device->is_cpu();
+        if (sends) device = &builder.device_of(node.tensor->src[0]);
         const bool ggml = device->is_cpu() || node.kind == Kind::stock;
         if (segments.empty() || segments.back().device != device || for_ggml.back() != ggml ||
-            (ggml && by_phase && node.phase != phase)) {
+            (has_sent && !sends) || (ggml && by_phase && node.phase != phase)) {
             segments.push_back({device, i, i});
             for_ggml.push_back(ggml);
         }
         segments.back().end = i + 1;
-        phase = node.phase;
+        phase = node.phase, has_sent = sends;
     }
     for (size_t i = 0; i < segments.size(); ++i) {
         if (for_ggml[i]) build_graph(segments[i], builder, last_uses);

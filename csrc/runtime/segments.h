@@ -16,7 +16,8 @@ struct Segment {
     ggml_context_ptr ctx{};
 };
 
-// The graph must be allocated. With `by_phase`, each of ggml's segments stays within a phase.
+// The graph must be allocated. Copies to the CPU end a segment, so that it can start on them. With
+// `by_phase`, each of ggml's segments stays within a phase.
 std::vector<Segment> cut_into_segments(const Builder& builder, bool by_phase);
 
 }  // namespace qn

@@ -40,6 +40,7 @@ Pool::Slab& Pool::slab_with_room(const Device& device, size_t bytes, size_t coun
 }
 
 Pool::Slab& Pool::add_slab(const Device& device, size_t bytes, size_t count) {
+    if (make_room_) make_room_(device, count * bytes);
     // Some drivers never refuse, and put what does not fit into RAM.
     const uint64_t free = device.is_cpu() ? 0 : device.free_bytes();
     if (free > 0 && count * bytes + kDriverBytes > free)

@@ -1,6 +1,7 @@
 // Memory for states and pages, which come and go in a few sizes.
 #pragma once
 
+#include <functional>
 #include <list>
 #include <memory>
 
@@ -13,7 +14,11 @@ using Allocation = std::shared_ptr<const DeviceBytes>;
 
 class Pool {
 public:
-    explicit Pool(uint64_t limit = UINT64_MAX) : limit_(limit) {}
+    // Asks others for memory, before it takes that much more of a device's.
+    using MakeRoom = std::function<void(const Device&, size_t bytes)>;
+
+    explicit Pool(uint64_t limit = UINT64_MAX, MakeRoom make_room = {})
+        : limit_(limit), make_room_(std::move(make_room)) {}
     Pool(const Pool&) = delete;
 
     // Uninitialised. `n_together` of this size are taken from the device at a time, if they fit.
@@ -40,6 +45,7 @@ private:
     bool trim_to(size_t spare_bytes);
 
     uint64_t limit_, used_bytes_ = 0;
+    MakeRoom make_room_;
     std::list<Slab> slabs_;
 };
 

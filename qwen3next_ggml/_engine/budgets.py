@@ -44,7 +44,9 @@ def device_budgets(info: ModelInfo, conversation_bytes: int) -> tuple[int, int]:
         return pool, pool
     # Half of a GPU's free memory is left to the steps' scratch, and to other programs.
     free = [device.free_bytes for device in devices() if device.name in gpus]
-    return UNLIMITED, len(free) * min(free, default=0) // 2
+    spare = len(free) * min(free, default=0) // 2
+    # An expert cache leaves none free, but gives way.
+    return UNLIMITED, max(spare, min(conversation_bytes, info.moe_cache_bytes // 4))
 
 
 def longest_context(info: ModelInfo) -> int:
@@ -58,6 +60,7 @@ def longest_context(info: ModelInfo) -> int:
 def _free_ram(info: ModelInfo) -> int:
     """The system counts mapped weights as memory that it could free."""
     share_in_ram = max(info.n_cpu_moe, info.n_layer - info.n_gpu_layers) / info.n_layer
+    share_in_ram -= info.moe_cache_bytes / info.weight_bytes
     return max(int(psutil.virtual_memory().available - share_in_ram * info.weight_bytes), 0)
 
 
@@ -75,7 +78,9 @@ def step_costs(info: ModelInfo, kernels: str) -> Costs:
     experts = info.expert_bytes_per_token / info.weight_bytes_per_token
     prediction = info.draft_bytes / info.weight_bytes_per_token
     if info.n_cpu_moe:  # RAM is about ten times slower, and holds that share of the experts
-        in_ram = 10 * experts * info.n_cpu_moe / info.n_layer
+        # A cache misses about half as often as its size says.
+        share = info.n_cpu_moe / info.n_layer - info.moe_cache_bytes / info.expert_bytes
+        in_ram = 10 * experts * max(share, 0) / (2 if info.moe_cache_bytes else 1)
         return Costs(0.05, 0.05 + 0.85 * in_ram / (1 + in_ram), prediction / (1 + in_ram))
     if kernels == "auto" and info.devices.startswith("cuda"):
         return Costs(0.3, 0.03 + 0.5 * experts, 0.02 + prediction)

@@ -153,6 +153,8 @@ class Completion(Request):
             self._has_first_token = bool(generation.tokens)
         else:
             generation.decode_seconds = self.seconds - generation.prompt_seconds
+        if self.expert_uses:
+            generation.expert_uses, generation.expert_hits = self.expert_uses, self.expert_hits
         if self._round.n_drafted:
             generation.drafted_tokens = self._round.n_drafted
             generation.accepted_tokens = self._round.n_accepted + self._n_right

@@ -53,6 +53,7 @@ class Generation:
         self.events: deque[Event] = deque()  # complete once `finish_reason` is set
         self.cached_tokens = self.evaluated_tokens = 0
         self.drafted_tokens = self.accepted_tokens = 0
+        self.expert_uses = self.expert_hits = 0
         self.prompt_seconds = self.decode_seconds = 0.0
         self._reasoning_tokens = 0
         self._describe = prompter.tokenizer.describe
@@ -151,6 +152,8 @@ class Generation:
             drafted_tokens=self.drafted_tokens,
             accepted_tokens=self.accepted_tokens,
             reasoning_tokens=self._reasoning_tokens,
+            expert_uses=self.expert_uses,
+            expert_hits=self.expert_hits,
         )
         return Reply(
             self._text.text,

@@ -24,6 +24,12 @@ class Timings:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     reasoning_tokens: int = 0  # of the generated ones
+    expert_uses: int = 0  # of an expert cache, by all requests in this one's steps
+    expert_hits: int = 0
+
+    @property
+    def expert_hit_rate(self) -> float | None:
+        return self.expert_hits / self.expert_uses if self.expert_uses else None
 
     @property
     def prompt_tokens_per_second(self) -> float:

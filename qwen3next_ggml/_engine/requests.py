@@ -36,6 +36,7 @@ class Request(abc.ABC):
         self.start: int | None = None  # the tokens that it found evaluated
         self.position = 0  # as its owner may read it: the branch passes to others
         self.seconds = 0.0  # of its admission and its steps, and not of its waits
+        self.expert_uses = self.expert_hits = 0  # of an expert cache, in those steps
         self.last_step = 0.0  # when that ended
         self.is_over = False  # for the scheduler
         self.is_done = False  # for the owner, who has digested all of it

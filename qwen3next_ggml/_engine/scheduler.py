@@ -203,6 +203,10 @@ class Scheduler:
         for request, _, _ in members:
             request.seconds += now - began
             request.last_step = now
+        if results[0].n_expert_uses:
+            for request, _, _ in members:
+                request.expert_uses += results[0].n_expert_uses
+                request.expert_hits += results[0].n_expert_hits
         self._land()
 
     def _land(self) -> None:

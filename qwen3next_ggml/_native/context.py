@@ -61,6 +61,8 @@ class SpanResult(Protocol):
     failed: bool
     sampled: Any
     drafts: Any
+    n_expert_uses: int
+    n_expert_hits: int
 
 
 class Usage(NamedTuple):
@@ -175,10 +177,12 @@ class Context(Handle):
     def report(self) -> dict[str, Any]:
         return dict(json.loads(text_of(output("const char*", self._lib.qn_report, self._pointer))))
 
-    def trace(self) -> dict[str, NDArray[np.float32]]:
-        """Every traced result of the last step, by name."""
+    def trace(self, suffix: str = "") -> dict[str, NDArray[np.float32]]:
+        """The last step's traced results whose names end in `suffix`."""
         results = {}
         for name, shape in self.report()["traced"].items():
+            if not name.endswith(suffix):
+                continue
             results[name] = out = allocate(tuple(shape), np.float32)
             check(self._lib.qn_trace_read(self._pointer, c_string(name), *float_buffer(out)))
         return results

@@ -57,6 +57,8 @@ class ModelInfo:
     add_bos: bool
     n_params: int
     weight_bytes: int
+    expert_bytes: int
+    moe_cache_bytes: int
     weight_bytes_per_token: int
     expert_bytes_per_token: int
     draft_bytes: int
@@ -81,6 +83,7 @@ class Model(Handle):
         tensor_split: Sequence[float] = (),
         n_gpu_layers: int = -1,
         n_cpu_moe: int = 0,
+        moe_cache_bytes: int = -1,
         rope: RopeOverrides | None = None,
         load_draft: bool = False,
         draft_path: str | os.PathLike[str] | None = None,
@@ -101,6 +104,7 @@ class Model(Handle):
             "n_tensor_split": len(tensor_split),
             "n_gpu_layers": n_gpu_layers,
             "n_cpu_moe": n_cpu_moe,
+            "moe_cache_bytes": moe_cache_bytes,
             "context": context._struct(),
             "rope": rope._struct() if rope else {},
             "load_draft": load_draft,

@@ -193,6 +193,8 @@ class PeerContext:
         type_v: str = "f16",
         flash_attn: str = "auto",
         no_op_offload: bool = False,
+        moe_cache_bytes: int = 0,
+        moe_cache_cpu_share: float = 0,
     ):
         llama = self._llama = _llama()
         params = llama.llama_context_default_params()
@@ -203,6 +205,7 @@ class PeerContext:
         params.type_v = getattr(llama, f"GGML_TYPE_{type_v.upper()}")
         params.flash_attn_type = FLASH_ATTENTION[flash_attn]
         params.op_offload = not no_op_offload
+        params.moe_cache_size, params.moe_cache_cpu_share = moe_cache_bytes, moe_cache_cpu_share
         self._handle = llama.llama_init_from_model(model.handle, params)
         if not self._handle:
             raise _failure(DeviceError, "cannot make a context")

@@ -9,7 +9,7 @@ from ..errors import Error
 
 DEFAULT_BATCH = 2048
 DEFAULT_UBATCH = 512
-FIT = -1  # as n_cpu_moe: as few layers' experts in RAM as the GPU's memory allows
+FIT = -1  # as n_cpu_moe and moe_cache_mib: as the GPU's memory allows
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,14 @@ class Case:
     n_gen: int = 0
     n_depth: int = 0
     n_seqs: int = 1
+    locality: str = ""  # of the tokens' routing; by default they are llama-bench's
 
     devices: tuple[str, ...] = ("auto",)
     tensor_split: tuple[float, ...] = ()
     kernels: str = "auto"
     n_gpu_layers: int = -1
     n_cpu_moe: int = FIT
+    moe_cache_mib: int = FIT
 
     n_ctx: int = 0  # 0: what the test needs
     n_batch: int = 0  # 0: enough for the micro-batch
@@ -41,10 +43,12 @@ class Case:
     no_host: bool = False
     repack: bool = True
     no_op_offload: bool = False
+    moe_cache_cpu_share: float = 0.0
 
     @property
     def placement(self) -> tuple[object, ...]:
-        return self.model, self.devices, self.tensor_split, self.n_gpu_layers, self.n_cpu_moe
+        experts = self.n_cpu_moe, self.moe_cache_mib
+        return self.model, self.devices, self.tensor_split, self.n_gpu_layers, *experts
 
     @property
     def load(self) -> tuple[object, ...]:
@@ -115,6 +119,12 @@ class Loaded:
     n_cpu_moe: int
     synthetic: bool
     fields: dict[str, str | int]  # stand in for llama.cpp's description of a file that it refuses
+    moe_cache_mib: int = 0
+    expert_mib: float = 0  # of all routed experts
+
+    @property
+    def gpu_expert_mib(self) -> float:
+        return self.expert_mib * (1 - self.n_cpu_moe / self.n_layer) + self.moe_cache_mib
 
     @property
     def uses_gpu(self) -> bool:
@@ -136,6 +146,8 @@ class Run:
     peak_bytes: int | None = None
     gpu_bytes: int | None = None
     step_bytes: int | None = None  # memory traffic of an average decode step
+    hit_rate: float | None = None  # of our expert cache
+    lru_hit_rate: float | None = None
     loaded: Loaded | None = None
     fields: dict[str, str | int] = field(default_factory=dict)  # an executable's own account
 

@@ -93,6 +93,8 @@ class PeerTimer(Timer[_peer.PeerContext]):
             type_v=case.type_v,
             flash_attn=case.flash_attn,
             no_op_offload=case.no_op_offload,
+            moe_cache_bytes=max(case.moe_cache_mib, 0) << 20,
+            moe_cache_cpu_share=case.moe_cache_cpu_share,
         )
 
     def free_gpu_bytes(self) -> int:

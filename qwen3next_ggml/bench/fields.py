@@ -51,6 +51,9 @@ EXTRA: _Types = {
     **_of(float, "peer_ts peer_stddev_ts speedup speedup_low speedup_high"),
     "within_noise": bool,
     "peer_settings": str,
+    "locality": str,
+    "moe_cache_mib": int,
+    **_of(float, "hit_rate lru_hit_rate"),
 }
 
 FIELDS = LLAMA_BENCH | EXTRA
@@ -61,6 +64,8 @@ FLAGS = {
     "devices": "-dev",
     "tensor_split": "-ts",
     "n_cpu_moe": "-ncmoe",
+    "moe_cache_mib": "--moe-cache-mib",
+    "moe_cache_cpu_share": "--moe-cache-cpu-share",
     "n_batch": "-b",
     "n_ubatch": "-ub",
     "type_k": "-ctk",
@@ -71,7 +76,7 @@ FLAGS = {
     "repack": "--repack",
     "no_op_offload": "-nopo",
 }
-"""llama-bench's flag for each setting."""
+"""llama.cpp's flag for each setting."""
 
 HEADINGS = {
     "model_type": "model",

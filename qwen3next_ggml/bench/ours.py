@@ -1,5 +1,6 @@
 """Our engine under the timed loop."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from .._engine.requests import Evaluation
 from .._engine.scheduler import Scheduler
 from .._native import LAST_LOGITS, NO_LOGITS
 from ..model import Model
+from . import locality
 from .cases import FIT, Case, Effort, Loaded, Run
 from .synthetic import SYNTHETIC_KEY
 from .timing import Timer, Tokens
@@ -33,6 +35,7 @@ def open_model(case: Case, n_ctx: int, **options: Any) -> Model:
         case.n_threads,
         "auto" if case.n_cpu_moe == FIT else case.n_cpu_moe,
         n_gpu_layers=case.n_gpu_layers,
+        moe_cache_bytes=None if case.moe_cache_mib == FIT else case.moe_cache_mib << 20,
         rpc=[name.removeprefix("rpc:") for name in servers],
         tensor_split=case.tensor_split,
         n_ctx=n_ctx,
@@ -46,6 +49,7 @@ class OurSequences:
     def __init__(self, model: Model, case: Case):
         self.context = _native.Context(model._native, case.n_threads)
         self.after_step: Callable[[], object] | None = None
+        self.expert_uses = self.expert_hits = 0
         self._n_ubatch = min(case.n_ubatch, case.batch)
         self._scheduler = Scheduler(self.context, PrefixCache(self.context, 0, 0), case.n_seqs, 0)
         limits = Limits(case.context, self._n_ubatch, (case.type_k, case.type_v), 0, 1)
@@ -56,19 +60,22 @@ class OurSequences:
         for start in range(0, len(tokens), self._n_ubatch):
             piece = tokens[start : start + self._n_ubatch].tolist()
             logits = LAST_LOGITS if start + len(piece) == len(tokens) else NO_LOGITS
-            self._scheduler.finish(Evaluation(self._branches[0], piece, logits))
+            self._finish(Evaluation(self._branches[0], piece, logits))
             if self.after_step:
                 self.after_step()
         self.context.fetch_logits()
 
     def step(self, tokens: Tokens) -> None:
         pairs = zip(self._branches, tokens.tolist(), strict=True)
-        self._scheduler.finish(
-            *[Evaluation(branch, [token], LAST_LOGITS) for branch, token in pairs]
-        )
+        self._finish(*[Evaluation(branch, [token], LAST_LOGITS) for branch, token in pairs])
         self.context.fetch_logits()
         if self.after_step:
             self.after_step()
+
+    def _finish(self, *requests: Evaluation) -> None:
+        self._scheduler.finish(*requests)
+        self.expert_uses += requests[0].expert_uses
+        self.expert_hits += requests[0].expert_hits
 
     def wait(self) -> None:
         """Every step has returned only after the device finished."""
@@ -116,6 +123,7 @@ class OurTimer(Timer[OurSequences]):
         sizes = {"n_ubatch": room.n_ubatch, "type_k": room.type_k, "type_v": room.type_v}
         self._model = open_model(case, room.context * room.n_seqs, draft="none", **sizes)
         self.n_vocab = self._model.info.n_vocab
+        self._lru_hit_rate = functools.cache(functools.partial(locality.lru_hit_rate, self._model))
 
     def open(self, case: Case) -> OurSequences:
         return OurSequences(self._model, case)
@@ -124,8 +132,15 @@ class OurTimer(Timer[OurSequences]):
         devices = _native.devices() if self._may_use_gpu else []
         return sum(device.free_bytes for device in devices if device.name != "cpu")
 
+    def settled(self, sequences: OurSequences) -> None:
+        sequences.expert_uses = sequences.expert_hits = 0
+
     def annotate(self, run: Run, case: Case, sequences: OurSequences) -> None:
         info = self._model.info
+        if sequences.expert_uses:
+            run.hit_rate = sequences.expert_hits / sequences.expert_uses
+        if case.locality:
+            run.lru_hit_rate = self._lru_hit_rate(case.locality)
         length = case.n_depth + case.n_prompt + case.n_gen // 2
         kv_bytes = length * sequences.kv_bytes_per_token
         run.step_bytes = info.weight_bytes_per_token + 2 * info.state_bytes + kv_bytes
@@ -138,6 +153,8 @@ class OurTimer(Timer[OurSequences]):
             n_layer=info.n_layer,
             n_gpu_layers=info.n_gpu_layers,
             n_cpu_moe=info.n_cpu_moe,
+            moe_cache_mib=info.moe_cache_bytes >> 20,
+            expert_mib=info.expert_bytes / 2**20,
             synthetic=self._model._native.metadata(SYNTHETIC_KEY) in ("true", "1"),
             fields={
                 "model_type": info.architecture,

@@ -19,6 +19,7 @@ FIELDS: dict[str, type[Any]] = {
     **dict.fromkeys(["op", "tier", "device", "cpu_info", "gpu_info"], str),
     **dict.fromkeys(["calls", "launches", "launches_per_token", "us", "share"], float),
     **dict.fromkeys(["gb_per_s", "bandwidth_share", "gflop_per_s", "unprofiled_ts"], float),
+    "hit_rate": float,
 }
 """A row for each op. Counts and times are those of an average step."""
 
@@ -69,6 +70,7 @@ def _rows(case: Case, tokens: int, run: Run, steps: Sequence[Sequence[Row]]) -> 
                 "bandwidth_share": limit and total["bytes"] * giga_per_second / limit,
                 "gflop_per_s": total["flops"] * giga_per_second,
                 "unprofiled_ts": tokens * 1e9 * len(run.samples) / sum(run.samples),
+                "hit_rate": run.hit_rate,
             }
         )
     return rows
@@ -117,6 +119,8 @@ def profile_markdown(rows: Sequence[Row]) -> str:
         f"-ub {first['n_ubatch']}: {first['unprofiled_ts']:.2f} t/s when not profiled, "
         f"{total('launches_per_token'):.4g} launches or barriers per token."
     )
+    if first.get("hit_rate") is not None:
+        title += f" The expert cache has {first['hit_rate']:.0%} hits."
     note = f" {SYNTHETIC_NOTE}" if first["synthetic"] else ""
     table = markdown_table([*cells, dict.fromkeys(cells[0], "") | sums])
     return f"{escape_markdown(title)}{note}\n\n{table}"

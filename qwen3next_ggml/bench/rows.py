@@ -47,6 +47,9 @@ def our_row(case: Case, runs: Sequence[Run], searched: bool = False) -> Row:
         build_commit=_our_commit(),
         kernels=case.kernels,
         n_cpu_moe=loaded.n_cpu_moe,
+        moe_cache_mib=loaded.moe_cache_mib,
+        hit_rate=_mean([run.hit_rate for run in runs]),
+        lru_hit_rate=runs[0].lru_hit_rate,
         repack=False,
         searched=searched,
     )
@@ -83,6 +86,8 @@ def _row(case: Case, runs: Sequence[Run], loaded: Loaded, step_bytes: int | None
         kernels=None,
         devices="/".join(loaded.ggml_devices) if loaded.uses_gpu else "none",
         tensor_split="/".join(f"{share:.2f}" for share in case.tensor_split or [0]),
+        locality=case.locality or None,
+        moe_cache_mib=max(case.moe_cache_mib, 0),
         n_batch=case.batch,
         n_ctx=case.n_ctx or None,
         flash_attn=_peer.FLASH_ATTENTION[case.flash_attn],
@@ -123,6 +128,11 @@ def speed_of_runs(case: Case, runs: Sequence[Run]) -> Speed:
     return Speed.of([[case.tokens * 1e9 / sample for sample in run.samples] for run in runs])
 
 
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else None
+
+
 def _milliseconds(times: Sequence[int], percentile: float) -> float | None:
     return float(np.percentile(times, percentile)) / 1e6 if times else None
 
@@ -134,6 +144,8 @@ def _flags(case: Case, loaded: Loaded) -> str:
         settings += ["n_cpu_moe", "load_mode", "no_op_offload", "no_host", "repack"]
     elif not loaded.uses_gpu:
         settings.append("repack")
+    if case.moe_cache_mib > 0:
+        settings += ["moe_cache_mib", "moe_cache_cpu_share"]
     values = asdict(case) | {"n_batch": case.batch}
     return " ".join(
         f"{FLAGS[name]} {int(values[name]) if isinstance(values[name], bool) else values[name]}"

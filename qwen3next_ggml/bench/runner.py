@@ -117,23 +117,34 @@ def _choose_rivals(
 ) -> dict[Case, Case]:
     starts = {}
     for case in cases:
-        start = replace(
-            case, devices=loaded.ggml_devices, kernels="auto", n_cpu_moe=loaded.n_cpu_moe
-        )
+        start = replace(case, devices=loaded.ggml_devices, kernels="auto")
         if case.n_gpu_layers < 0 and 0 < loaded.n_gpu_layers < loaded.n_layer:
             # Not all layers fitted. -ngl counts the output layer too.
             start = replace(start, n_gpu_layers=loaded.n_gpu_layers + 1)
         if contest.search_peer:
             start = replace(start, n_batch=0, flash_attn="on")
             start = replace(start, n_ubatch=search.micro_batches(start)[-1])
-        starts[case] = replace(start, **contest.pinned)
+        placements = _expert_placements(loaded, case, peer.can_set("moe_cache_mib"))
+        if not contest.search_peer or placements[0].keys() & contest.pinned.keys():
+            del placements[1:]
+        starts[case] = [replace(start, **each | dict(contest.pinned)) for each in placements]
     axes = {
         setting: values
         for setting, values in search.peer_axes(loaded, cases[0].n_cpu_moe == FIT).items()
         if contest.search_peer and setting not in contest.pinned and peer.can_set(setting)
     }
-    best = search.best_settings(peer, list(starts.values()), axes)
-    return {case: best[start] for case, start in starts.items()}
+    return search.best_from(peer, starts, axes)
+
+
+def _expert_placements(loaded: Loaded, case: Case, has_cache: bool) -> list[dict[str, Any]]:
+    """How llama.cpp can spend what our experts take of the GPU: on whole layers, or on a cache."""
+    whole = {"n_cpu_moe": loaded.n_cpu_moe, "moe_cache_mib": 0}
+    if loaded.moe_cache_mib:
+        whole["n_cpu_moe"] -= int(loaded.n_layer * loaded.moe_cache_mib / loaded.expert_mib)
+    is_free = loaded.moe_cache_mib or (case.n_cpu_moe == FIT and loaded.n_cpu_moe)
+    if not (has_cache and is_free and int(loaded.gpu_expert_mib)):
+        return [whole]
+    return [whole, {"n_cpu_moe": loaded.n_layer, "moe_cache_mib": int(loaded.gpu_expert_mib)}]
 
 
 def measure(engine: Engine, cases: Sequence[Case], effort: Effort) -> Iterator[tuple[Case, Run]]:

@@ -19,6 +19,8 @@ Axes = Mapping[str, Callable[[Case], Sequence[Any]]]
 """For each setting, in the order of the search, the values that a case may take."""
 
 _MICRO_BATCHES = (256, 512, 1024, 2048, 4096)
+_CPU_SHARES = (0.0, 0.5, 0.75, 1.0)
+_CACHE_STEP_MIB = 512
 _TRIAL = Effort(repetitions=3, warm_up=False, enough_seconds=1.5)
 _TRIAL_STEPS = 24
 _CLEAR_LOSS = 1.3  # a ratio of times that a machine's drift seldom explains
@@ -36,7 +38,15 @@ def peer_axes(loaded: Loaded, fit: bool) -> Axes:
     """What to try for llama.cpp, on the devices that our engine chose."""
     hybrid = loaded.hybrid
     return {
-        "n_cpu_moe": lambda case: range(loaded.n_layer + 1) if fit and loaded.n_cpu_moe else (),
+        "n_cpu_moe": lambda case: (
+            range(loaded.n_layer + 1)
+            if fit and loaded.n_cpu_moe and case.moe_cache_mib <= 0
+            else ()
+        ),
+        "moe_cache_mib": lambda case: (
+            range(int(loaded.gpu_expert_mib), 0, -_CACHE_STEP_MIB) if fit else ()
+        ),
+        "moe_cache_cpu_share": lambda case: _CPU_SHARES if case.moe_cache_mib > 0 else (),
         "n_ubatch": micro_batches,
         "flash_attn": lambda case: ("on", "off") if case.type_v == "f16" else (),
         # Steps of fewer than 32 tokens are never offloaded.
@@ -52,7 +62,23 @@ def peer_axes(loaded: Loaded, fit: bool) -> Axes:
 
 def best_settings(engine: Engine, cases: Sequence[Case], axes: Axes) -> dict[Case, Case]:
     """Each case with the fastest settings found from it."""
+    return best_from(engine, {case: [case] for case in cases}, axes)
+
+
+def best_from(
+    engine: Engine, starts: Mapping[Case, Sequence[Case]], axes: Axes
+) -> dict[Case, Case]:
+    """Each case with the fastest settings found from any of its starts."""
     trials = _Trials(engine)
+    best = _climb(trials, [start for some in starts.values() for start in some], axes)
+    ends = {case: [best[start] for start in some] for case, some in starts.items()}
+    trials.compare([(a, b) for a, *others in ends.values() for b in others], "moe_cache_mib")
+    return {
+        case: min(some, key=trials.time) if some[1:] else some[0] for case, some in ends.items()
+    }
+
+
+def _climb(trials: "_Trials", cases: Sequence[Case], axes: Axes) -> dict[Case, Case]:
     best = {case: case for case in cases}
     for setting, values in axes.items():
         for direction in (-1, 1):

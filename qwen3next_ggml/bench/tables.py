@@ -18,6 +18,10 @@ def number(value: float | None, digits: int = 2) -> str:
     return "" if value is None else f"{value:.{digits}f}"
 
 
+def percentage(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"
+
+
 def test_of(row: Row) -> str:
     return name_of_test(row["n_prompt"], row["n_gen"], row["n_depth"])
 
@@ -61,7 +65,7 @@ class SpeedTable(Writer):
             return ""
         if not self._rows:
             always = ["n_threads"] if row["devices"] == "none" else ["n_gpu_layers"]
-            fitted = ["n_cpu_moe"] if row["n_cpu_moe"] else []
+            fitted = [name for name in ("n_cpu_moe", "moe_cache_mib") if row[name]]
             self._settings = list(dict.fromkeys([*always, *fitted, *self._settings]))
         self._rows.append(row)
         cells, header = self._cells(row), ""
@@ -82,6 +86,10 @@ class SpeedTable(Writer):
             "test": test_of(row),
             "t/s": str(speed_of(row)),
         }
+        if "moe_cache_mib" in self._settings:
+            cells["hits"] = percentage(row["hit_rate"])
+        if "locality" in self._settings:
+            cells["LRU hits"] = percentage(row["lru_hit_rate"])
         if "kernels" in self._settings:
             others = (name for name in self._settings if name != "kernels")
             if row["searched"]:

@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from . import memory
+from . import locality, memory
 from .cases import Case, Effort, Run
 
 Tokens = NDArray[np.int32]
@@ -59,6 +59,9 @@ class Timer(Generic[S]):
     def free_gpu_bytes(self) -> int:
         raise NotImplementedError
 
+    def settled(self, sequences: S) -> None:
+        """The warm-up is over."""
+
     def annotate(self, run: Run, case: Case, sequences: S) -> None:
         """Add what only this engine knows."""
 
@@ -85,7 +88,7 @@ class Timer(Generic[S]):
         random = np.random.default_rng(effort.seed)
 
         def draw(*shape: int) -> Tokens:
-            return random.integers(self.n_vocab, size=shape, dtype=np.int32)
+            return locality.draw(random, self.n_vocab, case.locality, *shape)
 
         with contextlib.closing(self.open(case)) as sequences:
             state = self._reach_depth(sequences, case) if case.n_depth else None
@@ -99,6 +102,10 @@ class Timer(Generic[S]):
             time.sleep(effort.delay)
             if effort.warm_up:
                 repeat(Run(), min(case.n_gen, _WARM_UP_STEPS))
+            if locality.EXPONENTS.get(case.locality) and case.n_gen:
+                for _ in range(0, locality.SETTLING_TOKENS, case.n_gen):
+                    repeat(Run(), case.n_gen)
+            self.settled(sequences)
             yield sequences, repeat
 
     def _reach_depth(self, sequences: S, case: Case) -> NDArray[np.uint8]:

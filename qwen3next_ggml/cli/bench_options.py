@@ -11,6 +11,7 @@ from .._peer.engine import LOAD_MODES
 from ..bench.cases import FIT
 from ..bench.client import APIS
 from ..bench.fields import FLAGS
+from ..bench.locality import EXPONENTS
 from ..bench.synthetic import MIXES, SHAPES
 from .draft_options import add_draft_arguments
 
@@ -63,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-pg", "pairs", _pair, "a prompt and then generation, timed together", "PP,TG")
     add("-d --n-depth", "n_depth", integers(0), "tokens already in the context (default: 0)")
     add("-npl", "n_seqs", integers(1), "sequences that -n generates for at once (default: 1)")
+    add("--locality", "locality", _words(EXPONENTS), f"of routing: {_or(EXPONENTS)}", "LEVEL")
 
     add = lists("settings")
     add("-t --threads", "n_threads", integers(1, MAX_THREADS), "threads (default: the cores)")
@@ -81,6 +83,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "n_cpu_moe",
         _cpu_moe,
         "layers whose experts stay in RAM (default: auto, as few as fit)",
+    )
+    add(
+        "--moe-cache-mib",
+        "moe_cache_mib",
+        _cpu_moe,
+        "GPU memory for a cache of those (default: auto)",
     )
     add("-rpc --rpc", "rpc", _words(), "ggml RPC servers, all used together", "HOST:PORT")
 
@@ -223,6 +231,12 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _fraction(text: str) -> float:
+    if not re.fullmatch(r"0(\.\d*)?|1(\.0*)?", text):
+        raise _bad(text, "between 0 and 1")
+    return float(text)
+
+
 def _fields(text: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
@@ -268,6 +282,8 @@ _PIN_PARSERS: dict[str, Callable[[str], object]] = {
     "n_ubatch": count,
     "n_threads": _single(integers(1, MAX_THREADS)),
     "n_cpu_moe": _single(integers(0, 1024)),
+    "moe_cache_mib": _single(integers(0)),
+    "moe_cache_cpu_share": _fraction,
     "load_mode": lambda text: _word(text, LOAD_MODES),
     "no_op_offload": _switch,
     "no_host": _switch,

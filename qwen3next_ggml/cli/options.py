@@ -163,6 +163,13 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep all experts in RAM",
     )
     add(
+        "--moe-cache-mib",
+        type=_mebibytes,
+        metavar="N",
+        help="GPU memory for the most used of the experts in RAM (default: without -ncmoe, all "
+        "that is spare)",
+    )
+    add(
         "-ot",
         "--override-tensor",
         action="append",
@@ -194,7 +201,13 @@ def device_options(args: argparse.Namespace) -> dict[str, Any]:
         _log.warning(NO_GPU)
     names = ("device", "kernels", "n_gpu_layers", "rpc", "tensor_split")
     options = {name: getattr(args, name) for name in names}
-    return options | {"n_cpu_moe": _experts_in_ram(args)}
+    return options | {"n_cpu_moe": _experts_in_ram(args), "moe_cache_bytes": args.moe_cache_mib}
+
+
+def _mebibytes(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of MiB")
+    return int(text) << 20
 
 
 def _experts_in_ram(args: argparse.Namespace) -> int | str:

@@ -102,6 +102,8 @@ def print_timings(reply: "Reply", n_ctx: int) -> None:
     ]
     if timings.drafted_tokens:
         parts.append(f"drafts: {timings.accepted_tokens:,} of {timings.drafted_tokens:,} accepted")
+    if timings.expert_hit_rate is not None:
+        parts.append(f"expert cache: {timings.expert_hit_rate:.0%} hits")
     if reply.finish_reason == "cancelled":
         parts.append("stopped")
     elif timings.prompt_tokens + timings.generated_tokens == n_ctx:

@@ -4,7 +4,7 @@ It reads the layout of `gguf.layout`, and shares no code with the engine's loade
 there cannot cancel out.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +25,17 @@ _ROWS = 256
 class Matrix:
     type: int
     rows: NDArray[np.uint8]  # [n_out, bytes in a row], after the expert if there are experts
+    scale: Array | float = 1.0  # or one for each expert
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: Any) -> "Matrix":
-        return Matrix(self.type, self.rows[index])
+        scale = self.scale.flat[index] if isinstance(self.scale, np.ndarray) else self.scale
+        return Matrix(self.type, self.rows[index], scale)
 
     def values(self) -> Array:
-        return dequantize(self.rows, self.type).astype(np.float64)
+        return dequantize(self.rows, self.type).astype(np.float64) * self.scale
 
     def __call__(self, x: Array) -> Array:
         """[tokens, n_in] -> [tokens, n_out]"""
@@ -156,7 +158,12 @@ class _Scope:
 
     def matrix(self, name: str, suffix: str = ".weight") -> Matrix:
         stored = self.tensors[self.prefix + name + suffix]
-        return Matrix(stored.type, np.atleast_2d(stored.rows))
+        matrix = Matrix(stored.type, np.atleast_2d(stored.rows))
+        if suffix != ".weight" or f"{self.prefix}{name}.scale" not in self.tensors:
+            return matrix
+        scales = self.vector(name, ".scale")
+        has_experts = matrix.rows.ndim > 2
+        return replace(matrix, scale=scales[:, None, None] if has_experts else float(scales[0]))
 
     def parts(self, merged: str, **sizes: int) -> list[Matrix]:
         """The matrices with these names and numbers of rows, or those rows of the `merged` one."""
@@ -164,7 +171,7 @@ class _Scope:
             return [self.matrix(name) for name in sizes]
         whole = self.matrix(merged)
         cuts = np.cumsum(list(sizes.values()))[:-1]
-        return [Matrix(whole.type, rows) for rows in np.split(whole.rows, cuts, axis=-2)]
+        return [replace(whole, rows=rows) for rows in np.split(whole.rows, cuts, axis=-2)]
 
     def vector(self, name: str, suffix: str = ".weight") -> Array:
         return self.matrix(name, suffix).values().ravel()

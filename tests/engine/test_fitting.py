@@ -9,7 +9,7 @@ import pytest
 import qwen3next_ggml as qn
 from qwen3next_ggml import _native
 
-from ..engines import logits_of, open_model
+from ..engines import Stepper, logits_of, open_model
 from ..models import make_model, random_tokens
 
 # These take nearly all of the GPU's memory, so nothing may run beside them.
@@ -58,7 +58,25 @@ def test_fitting_keeps_as_few_experts_in_ram_as_it_must(path, model_path, gpu):
         assert model.info.n_cpu_moe == 0
         expected = logits_of(model, tokens)
     # Fitting leaves 512 MB free, and room for one layer's experts to pass through.
-    with leaving_free(gpu, 1050 * MB, model_path), open_model(path, gpu, n_cpu_moe="auto") as model:
+    whole_layers = {"n_cpu_moe": "auto", "moe_cache_bytes": 0}
+    with leaving_free(gpu, 1050 * MB, model_path), open_model(path, gpu, **whole_layers) as model:
         assert model.info.n_cpu_moe == 3
         errors = np.abs(logits_of(model, tokens) - expected).max(axis=1)
     assert np.median(errors) < 1e-2 * np.abs(expected).max()  # a near tie may flip an expert
+
+
+def test_a_cache_fills_the_spare_memory_and_gives_way(path, model_path, cuda):
+    tokens = random_tokens(40)
+    with open_model(path, cuda) as model:
+        expected = logits_of(model, tokens)
+    with (
+        leaving_free(cuda, 1050 * MB, model_path),
+        open_model(path, cuda, n_cpu_moe="auto") as model,
+    ):
+        assert model.info.n_cpu_moe == 4 and model.info.moe_cache_bytes > 400 * MB
+        stepper, before = Stepper(model), free_bytes(cuda)
+        assert before < 600 * MB
+        length = (before + 100 * MB) // model.info.kv_bytes_per_token
+        stepper.context.reserve(stepper.sequences[0], length)
+        errors = np.abs(logits_of(model, tokens, 1) - expected).max(axis=1)
+    assert np.median(errors) < 1e-2 * np.abs(expected).max()

@@ -95,13 +95,6 @@ def test_an_absurd_size_is_named(tmp_path, key):
     assert key in refusal(narrow().set(f".{key}", 2**31 - 1).write(tmp_path / "m.gguf"))
 
 
-@pytest.mark.parametrize("name", ["blk.0.ssm_out", "blk.1.attn_q", "blk.1.ffn_down_exps", "output"])
-def test_scale_tensors_are_refused(tmp_path, name):
-    draft = narrow()
-    draft.tensors[f"{name}.scale"] = Stored(TYPE_IDS["F32"], np.float32([2]).view(np.uint8))
-    assert f"{name}.scale" in refusal(draft.write(tmp_path / "m.gguf"))
-
-
 def test_hadamard_transforms_are_refused(tmp_path):
     path = narrow().set("prism.hadamard.version", 1).write(tmp_path / "m.gguf")
     assert "prism.hadamard" in refusal(path)

@@ -12,7 +12,7 @@ import qwen3next_ggml as qn
 from qwen3next_ggml import gguf
 from qwen3next_ggml.gguf.layout import ARCHITECTURES
 from qwen3next_ggml.gguf.rules.vocabulary import PRE_TOKENIZERS
-from qwen3next_ggml.gguf.tensor_types import F32, TYPES, data_size
+from qwen3next_ggml.gguf.tensor_types import TYPES, data_size
 from qwen3next_ggml.selftest.files import Stored
 
 from ..engine.test_loader import VOCABULARY_FAULTS, narrow, runs_or_is_refused
@@ -131,13 +131,6 @@ def test_a_refusal_names_its_key(tmp_path, caplog, key, value, rule):
     assert verdict(path, caplog) == {rule}
     with pytest.raises(qn.ModelFileError, match=key):
         qn.Model(path, "cpu")
-
-
-def test_a_scale_is_named(tmp_path, caplog):
-    draft = narrow()
-    draft.tensors["output.scale"] = Stored(F32, np.float32([2]).view(np.uint8))
-    assert verdict(path := draft.write(tmp_path / "m.gguf"), caplog) == {"unsupported"}
-    assert gguf.check(path)[0].tensors == ("output.scale",)
 
 
 @pytest.mark.parametrize("pre", [None, "default", *sorted(PRE_TOKENIZERS)])

@@ -20,7 +20,8 @@ if(NOT CMAKE_CROSSCOMPILING)
     add_dependencies(kernel_tests product_samples)
     add_dependencies(bench_products product_samples)
 
-    add_executable(product_op_tests test_bulk_copy.cpp test_placement.cpp test_product_ops.cpp)
+    add_executable(product_op_tests
+        test_bulk_copy.cpp test_expert_cache.cpp test_placement.cpp test_product_ops.cpp)
     target_link_libraries(product_op_tests PRIVATE qn_harness qn_core)
     add_test(NAME product_ops COMMAND product_op_tests)
 endif()

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <new>
+#include <numeric>
 
 #include "base/error.h"
 #include "harness.h"
@@ -116,6 +117,35 @@ QN_TEST(experts_are_the_same_however_they_are_cut) {
             const Routing routing = tier.route(b, {x, norm, router, shared_gate});
             return tier.experts(b, {x, norm, routing, 3, routed, with, x});
         });
+    }
+}
+
+QN_TEST(experts_leave_out_those_in_a_cache) {
+    ggml_cpu_init();
+    Pool pool;
+    const Norm norm{pool.random(GGML_TYPE_F32, kWidth), 1e-6f};
+    Tensor router = pool.random(GGML_TYPE_F32, kWidth, kExperts);
+    Tensor shared_gate = pool.random(GGML_TYPE_F32, kWidth),
+           x = pool.random(GGML_TYPE_F32, kWidth, 9);
+    const Mlp routed = pool.mlp(GGML_TYPE_Q4_K, GGML_TYPE_Q4_K, GGML_TYPE_Q8_0, 64, kExperts);
+    for (int n_tokens : {1, 9}) {
+        const auto without = [&](std::vector<int64_t> places) {
+            CachedExperts cached{{}, places, std::vector<int>(kExperts)};
+            const auto lower = [&](Builder& b, Tier& tier, Tensor x) {
+                const Routing routing = tier.route(b, {x, norm, router, shared_gate});
+                return tier.experts(b, {x, norm, routing, 3, routed, {}, nullptr, {}, &cached});
+            };
+            const std::vector<float> y = run(isa, lower, x, 0, n_tokens, 3);
+            expect(std::accumulate(cached.uses.begin(), cached.uses.end(), 0) == 3 * n_tokens,
+                   "each use counts once");
+            return y;
+        };
+        const std::vector<float> all = without({0, 0, 0, 0, 0}), some = without({0, 1, 0, 1, 0});
+        std::vector<double> others(all.size());
+        std::transform(all.begin(), all.end(), some.begin(), others.begin(), std::minus<double>());
+        expect_close(without({1, 0, 1, 0, 1}), others, 1e-4, "two parts make the whole");
+        expect(without({1, 1, 1, 1, 1}) == std::vector<float>(all.size()) && some != all,
+               "those in the cache add nothing");
     }
 }
 

@@ -17,6 +17,9 @@ public:
     const char* name() const override { return "cuda"; }
     void activate() override;
 
+    // Whether it takes these routed experts, wherever they lie.
+    static bool takes_experts(const Mlp& routed, int n_experts, int n_used);
+
     bool reads_pages(const AttentionHeads&) const override;
 
     Tensor delta_rule(Builder&, const DeltaRule&) override;

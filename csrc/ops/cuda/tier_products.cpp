@@ -4,6 +4,7 @@
 
 #include "ops/cuda/program/program.h"
 #include "ops/cuda/tier.h"
+#include "ops/expert_scales.h"
 
 namespace qn::cuda {
 namespace {
@@ -22,19 +23,39 @@ bool is_aligned(Tensor x) {
 
 bool are_supported(const std::vector<Tensor>& weights) {
     return std::all_of(weights.begin(), weights.end(),
-                       [](Tensor w) { return Matrix::supports(w->type, w->ne[0]); });
+                       [](Tensor w) { return Matrix::supports(w->type, w->ne[0], scales_of(w)); });
 }
 
 Matrix matrix(Tensor w) {
-    return Matrix(w->type, int(w->ne[0]), int(w->ne[1]), w->data, int64_t(w->nb[2]));
+    Matrix m(w->type, int(w->ne[0]), int(w->ne[1]), w->data, int64_t(w->nb[2]));
+    if (scales_of(w)) m.scale = *scales_of(w);
+    return m;
 }
+
+// Routed experts' weights, and the graph's inputs that go with them. Either may be null.
+struct Routed {
+    Routed(Builder& b, Tensor weights, Tensor places, int n_experts)
+        : weights(weights), places(places), scales(expert_scales(b, weights, n_experts)) {}
+
+    Matrix describe() const {
+        Matrix m = matrix(weights);
+        if (places) m.places = row<int64_t>(places);
+        if (scales) m.scales = row(scales);
+        return m;
+    }
+
+    Tensor weights, places, scales;
+};
 
 ProductInput input(Tensor x, const Norm& norm, const std::vector<Tensor>& weights,
                    const Codebooks* books) {
-    const bool needs_books = std::any_of(weights.begin(), weights.end(),
-                                         [](Tensor w) { return matrix(w).has_codebook; });
-    return {token_rows(x), n_tokens(x), norm.weight ? row(norm.weight) : nullptr, norm.eps,
-            needs_books ? books : nullptr};
+    int book_bytes = 0;
+    for (Tensor w : weights) book_bytes = std::max<int>(book_bytes, matrix(w).book_bytes);
+    return {token_rows(x),
+            n_tokens(x),
+            norm.weight ? row(norm.weight) : nullptr,
+            norm.eps,
+            {books, book_bytes}};
 }
 
 std::vector<Tensor> project(Builder& b, Tensor x, const Norm& norm,
@@ -103,26 +124,33 @@ Routing CudaTier::route(Builder& b, const Route& op) {
     return y.empty() ? Routing{} : Routing{y[0], y[1]};
 }
 
+bool CudaTier::takes_experts(const Mlp& routed, int n_experts, int n_used) {
+    return are_supported({routed.gate, routed.up, routed.down}) &&
+           n_experts <= Mixture::kMaxExperts && n_used <= Mixture::kMaxUsed;
+}
+
 Tensor CudaTier::experts(Builder& b, const Experts& op) {
     std::vector<Tensor> weights{op.routed.gate, op.routed.up, op.routed.down};
     if (op.shared) weights.insert(weights.end(), {op.shared->gate, op.shared->up, op.shared->down});
-    const int64_t n_experts = op.routing.logits->ne[0];
+    const int n_experts = int(op.routing.logits->ne[0]);
     if (!is_aligned(op.x) || !is_aligned(op.residual) || !is_aligned(op.routing.logits) ||
-        !are_supported(weights) || n_experts > Mixture::kMaxExperts ||
-        op.n_used > Mixture::kMaxUsed) {
+        !are_supported(weights) || !takes_experts(op.routed, n_experts, op.n_used)) {
         return nullptr;
     }
+    const Routed gate(b, op.routed.gate, op.places.gate, n_experts),
+        up(b, op.routed.up, op.places.up, n_experts),
+        down(b, op.routed.down, op.places.down, n_experts);
     const auto describe = [=, books = codebooks_.get()](Tensor y) {
         Mixture m;
         m.input = input(op.x, op.norm, weights, books);
         m.logits = token_rows(op.routing.logits);
         m.shared_logit = token_rows(op.routing.shared_logit);
-        m.n_experts = int(n_experts);
+        m.n_experts = n_experts;
         m.n_used = op.n_used;
-        for (size_t kind = 0; kind < weights.size() / 3; ++kind) {
-            m.gate[kind] = matrix(weights[3 * kind]);
-            m.up[kind] = matrix(weights[3 * kind + 1]);
-            m.down[kind] = matrix(weights[3 * kind + 2]);
+        m.gate[0] = gate.describe(), m.up[0] = up.describe(), m.down[0] = down.describe();
+        if (op.shared) {
+            m.gate[1] = matrix(op.shared->gate), m.up[1] = matrix(op.shared->up);
+            m.down[1] = matrix(op.shared->down);
         }
         m.residual = token_rows(op.residual);
         m.y = token_rows(y);
@@ -133,14 +161,14 @@ Tensor CudaTier::experts(Builder& b, const Experts& op) {
     Tensor first = b.kernel(
         GGML_TYPE_F32, {},
         {op.x, op.routing.logits, op.routing.shared_logit, b.if_uploaded(op.routed.gate),
-         b.if_uploaded(op.routed.up)},
+         b.if_uploaded(op.routed.up), gate.places, gate.scales, up.places, up.scales},
         [=](const Call& c) { launch_experts_up(describe(nullptr), c.workspace, c.stream); },
         workspace, [=](Tensor) { return ProgramOp{ExpertsUp{describe(nullptr)}}; });
     b.phase("experts_down");
     return b.kernel(
         GGML_TYPE_F32, {op.x->ne[0], op.x->ne[1]},
         {first, op.routing.logits, op.routing.shared_logit, op.residual,
-         b.if_uploaded(op.routed.down)},
+         b.if_uploaded(op.routed.down), down.places, down.scales},
         [=](const Call& c) { launch_experts_down(describe(c.out), c.workspace, c.stream); },
         workspace, [=](Tensor out) { return ProgramOp{ExpertsDown{describe(out)}}; });
 }

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "ops/expert_scales.h"
 #include "ops/portable/nodes.h"
 #include "ops/portable/tier.h"
 
@@ -52,6 +53,16 @@ Choice in_groups(Builder& b, const Choice& choice, int64_t size) {
             b.emit(reshape(b, weights, {1, size * n_used, n_groups}))};
 }
 
+Tensor project_chosen(Builder& b, Tensor weights, Tensor x, const Choice& choice) {
+    ggml_context* ctx = b.ctx();
+    Tensor y = ggml_mul_mat_id(ctx, weights, x, choice.experts);
+    Tensor scales = expert_scales(b, weights, weights->ne[2]);
+    if (!scales) return y;
+    ggml_prec_set_acc(y, GGML_PREC_F32);
+    scales = ggml_repeat_4d(ctx, scales, 1, weights->ne[2], choice.experts->ne[1], 1);
+    return ggml_mul(ctx, y, ggml_get_rows(ctx, scales, choice.experts));
+}
+
 // [n_embd, size n_used, groups] to [n_embd size, groups]. With the views first, the additions are
 // adjacent, and fuse.
 Tensor sum_over_experts(Builder& b, Tensor terms, int64_t size) {
@@ -84,8 +95,8 @@ Tensor PortableTier::experts(Builder& b, const Experts& op) {
     Tensor h = shared_norm(b, op.x, op.norm);
     Tensor shared = nullptr;
     if (op.shared) {
-        shared = ggml_swiglu_split(ctx, ggml_mul_mat(ctx, op.shared->gate, h),
-                                   ggml_mul_mat(ctx, op.shared->up, h));
+        shared =
+            ggml_swiglu_split(ctx, project(b, op.shared->gate, h), project(b, op.shared->up, h));
         // It needs no choice, so Vulkan and Metal can run it beside the router. CUDA makes one
         // kernel of it and the routed experts if it follows them.
         if (back_end(b) == DeviceKind::vulkan || back_end(b) == DeviceKind::metal) b.emit(shared);
@@ -93,9 +104,8 @@ Tensor PortableTier::experts(Builder& b, const Experts& op) {
     const int64_t group = tokens_per_group(b, op);
     const Choice choice = in_groups(b, choose(b, op.routing.logits, op.n_used), group);
     Tensor input = b.emit(reshape(b, h, {h->ne[0], group, h->ne[1] / group}));
-    Tensor hidden =
-        b.emit(ggml_swiglu_split(ctx, ggml_mul_mat_id(ctx, op.routed.gate, input, choice.experts),
-                                 ggml_mul_mat_id(ctx, op.routed.up, input, choice.experts)));
+    Tensor hidden = b.emit(ggml_swiglu_split(ctx, project_chosen(b, op.routed.gate, input, choice),
+                                             project_chosen(b, op.routed.up, input, choice)));
     if (shared) b.emit(shared);
 
     b.phase("experts_down");
@@ -107,7 +117,7 @@ Tensor PortableTier::experts(Builder& b, const Experts& op) {
         shared = ggml_mul(ctx, shared, ggml_sigmoid(ctx, logit));
         residual = project_add(b, {shared, op.shared->down, residual});
     }
-    Tensor outputs = ggml_mul_mat_id(ctx, op.routed.down, hidden, choice.experts);
+    Tensor outputs = project_chosen(b, op.routed.down, hidden, choice);
     Tensor routed = sum_over_experts(b, b.emit(ggml_mul(ctx, outputs, choice.weights)), group);
     if (group > 1) routed = reshape(b, routed, {h->ne[0], h->ne[1]});
     return b.emit(ggml_add(ctx, dense(b, routed), residual));

@@ -108,4 +108,10 @@ inline Tensor product(Builder& b, Tensor left, Tensor right) {
     return result;
 }
 
+// weights x. Without its scale a product may be too large for halves.
+inline Tensor project(Builder& b, Tensor weights, Tensor x) {
+    if (!scales_of(weights)) return ggml_mul_mat(b.ctx(), weights, x);
+    return ggml_scale(b.ctx(), product(b, weights, x), scale_of(weights));
+}
+
 }  // namespace qn::portable

@@ -5,8 +5,8 @@ namespace qn::portable {
 namespace {
 
 bool follows(Tensor next, Tensor previous) {
-    return next->type == previous->type && next->buffer == previous->buffer &&
-           next->data == row<char>(previous, previous->ne[1]);
+    return next->type == previous->type && next->buffer == previous->buffer && !scales_of(next) &&
+           !scales_of(previous) && next->data == row<char>(previous, previous->ne[1]);
 }
 
 // `first` and the matrices that lie right behind it, as one of `n_rows`.
@@ -34,7 +34,7 @@ std::vector<Tensor> PortableTier::norm_project(Builder& b, const NormProject& op
             n_rows += w[last]->ne[1];
         }
         if (last == first + 1) {
-            results.push_back(b.emit(ggml_mul_mat(b.ctx(), w[first], h)));
+            results.push_back(b.emit(project(b, w[first], h)));
             continue;
         }
         Tensor all = ggml_mul_mat(b.ctx(), extend(b, w[first], n_rows), h);
@@ -46,7 +46,7 @@ std::vector<Tensor> PortableTier::norm_project(Builder& b, const NormProject& op
 }
 
 Tensor PortableTier::project_add(Builder& b, const ProjectAdd& op) {
-    Tensor y = ggml_mul_mat(b.ctx(), op.weights, op.x);
+    Tensor y = project(b, op.weights, op.x);
     return b.emit(op.residual ? ggml_add(b.ctx(), y, op.residual) : y);
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "ops/cuda/program/program.h"
+#include "ops/experts.h"
 #include "runtime/cuda/copy.h"
 #include "runtime/cuda/stamp.h"
 #include "runtime/cuda/uploader.h"
@@ -19,6 +20,7 @@ using Kind = Builder::Kind;
 // One GPU's share of the runner.
 struct Lane {
     Stream stream;
+    Event sent;                        // to the CPU
     std::optional<Exchange> exchange;  // if the GPU runs programs
     std::optional<UploadLink> link;
     std::optional<Uploader> uploader;  // during a step
@@ -29,6 +31,7 @@ struct Leg {
     Segment segment;
     std::vector<const Builder::Node*> nodes{};  // but for views
     bool capturable = true;                     // uploads need the host each time
+    bool uses_ram = false;
     GraphExec captured{};
     std::vector<int> phases{};  // that end at its second, third, ... stamp
 };
@@ -55,6 +58,7 @@ public:
                 if (node.kind == Kind::view) continue;
                 leg.nodes.push_back(&node);
                 leg.capturable &= node.kind != Kind::upload;
+                leg.uses_ram |= node.kind == Kind::upload || node.kind == Kind::transfer;
                 count_launches(node, leg.segment.graph != nullptr);
             }
         }
@@ -63,11 +67,17 @@ public:
     void run() override {
         write_inputs();
         for (Measured& measured : measured_) measured.seconds = 0;
-        for (const auto& [device, uploads] : uploads_)
-            lanes_.at(device).uploader.emplace(*lanes_.at(device).link, uploads);
         try {
-            for (Leg& leg : legs_)
-                leg.segment.graph ? run_with_ggml(leg.segment) : run_on_stream(leg);
+            begin_uploads();
+            for (size_t i = 0; i < legs_.size(); ++i) {
+                if (legs_[i].segment.graph) {
+                    run_with_ggml(legs_[i].segment);
+                } else if (runs_beside_cpu(i + 1)) {
+                    run_ahead(legs_[i], legs_[i + 1]), ++i;
+                } else {
+                    run_on_stream(legs_[i]);
+                }
+            }
         } catch (...) {
             end_uploads();
             throw;
@@ -93,7 +103,21 @@ private:
             Lane& lane = lanes_.at(&device);
             select(device);
             if (!lane.link) lane.link.emplace(device, builder_->n_threads());
-            uploads_[&device].push_back({node.weights, row<char>(node.tensor)});
+            uploads_[&device].push_back(&node);
+        }
+    }
+
+    void begin_uploads() {
+        for (const auto& [device, nodes] : uploads_) {
+            std::vector<Upload> uploads;
+            for (const Builder::Node* node : nodes) {
+                uploads.push_back({node->weights, {}, row<char>(node->tensor)});
+                for (int e = 0; e < node->weights->ne[2]; ++e) {
+                    if (!node->cached || !node->cached->places[e])
+                        uploads.back().experts.push_back(e);
+                }
+            }
+            lanes_.at(device).uploader.emplace(*lanes_.at(device).link, std::move(uploads));
         }
     }
 
@@ -127,7 +151,7 @@ private:
 
     // A capture pays only over many runs of short kernels, which is to say in decode. A profile
     // needs it at once, or it would time the host's launching.
-    void run_on_stream(Leg& leg) {
+    cudaStream_t launch(Leg& leg) {
         const cudaStream_t stream = select(*leg.segment.device);
         const bool repeats = n_runs_ > 0 && repeats_;
         if (!leg.captured && leg.capturable && (repeats || profile_)) {
@@ -138,8 +162,31 @@ private:
         } else {
             enqueue(leg, stream);
         }
-        check(cudaStreamSynchronize(stream), "run a step");
+        return stream;
+    }
+
+    void run_on_stream(Leg& leg) {
+        check(cudaStreamSynchronize(launch(leg)), "run a step");
         if (profile_) read_stamps(leg);
+    }
+
+    // Whether a leg may still run during the next, which is the CPU's. Those before and after must
+    // be on its stream.
+    bool runs_beside_cpu(size_t i) const {
+        if (profile_ || i + 2 >= legs_.size() || legs_[i].uses_ram) return false;
+        const auto is_on_stream = [&](const Leg& leg) {
+            return !leg.segment.graph && leg.segment.device == legs_[i].segment.device;
+        };
+        return is_on_stream(legs_[i - 1]) && is_on_stream(legs_[i]) &&
+               legs_[i + 1].segment.device->is_cpu() && is_on_stream(legs_[i + 2]);
+    }
+
+    // Waits for the first alone.
+    void run_ahead(Leg& first, Leg& second) {
+        const cudaEvent_t sent = lanes_.at(first.segment.device).sent.get();
+        check(cudaEventRecord(sent, launch(first)), "order a step");
+        launch(second);
+        check(cudaEventSynchronize(sent), "run a step");
     }
 
     void enqueue(Leg& leg, cudaStream_t stream) {
@@ -201,7 +248,7 @@ private:
             // ggml falls back to ordinary memory when it cannot lock any.
             const bool pinned =
                 ggml_backend_buffer_get_type(in_ram->buffer) != ggml_backend_cpu_buffer_type();
-            copy_rows(in, out, pinned, stream);
+            copy_rows(in, out->src[1], out, pinned, stream);
         }
     }
 
@@ -219,7 +266,7 @@ private:
     GraphMemory& memory_;
     const Builder* builder_;
     const bool profile_, repeats_;
-    std::map<const Device*, std::vector<Upload>> uploads_;  // of a step, in order
+    std::map<const Device*, std::vector<const Builder::Node*>> uploads_;  // of a step, in order
     std::map<const Device*, Buffer> stamps_;
     std::vector<Leg> legs_;
     int64_t n_runs_ = 0;
@@ -231,7 +278,7 @@ public:
         for (size_t i = 0; i + 1 < backends.size(); ++i) {
             select_gpu(backends[i].device->index);
             Lane& lane = lanes_[backends[i].device];
-            lane.stream = make_stream();
+            lane.stream = make_stream(), lane.sent = make_event();
             if (runs_programs()) lane.exchange.emplace();
         }
     }

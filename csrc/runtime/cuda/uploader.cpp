@@ -9,15 +9,20 @@ namespace {
 constexpr size_t kSlotBytes = 4 << 20;  // the link's setup time is a few percent of this
 constexpr int kMaxWorkers = 12;
 
-size_t bytes_of(const Upload& upload) { return upload.weights->nb[1] * ggml_nrows(upload.weights); }
+size_t matrix_bytes_of(const Upload& upload) {
+    return upload.weights->nb[1] * upload.weights->ne[1];
+}
+size_t bytes_of(const Upload& upload) { return upload.experts.size() * matrix_bytes_of(upload); }
 
 // Bytes [offset, offset + size) of the experts' matrices, as if they lay back to back.
-void gather(const ggml_tensor* weights, size_t offset, size_t size, char* out, BulkCopier& copier) {
-    const size_t matrix_bytes = weights->nb[1] * weights->ne[1];
+void gather(const Upload& upload, size_t offset, size_t size, char* out, BulkCopier& copier) {
+    const size_t matrix_bytes = matrix_bytes_of(upload);
     for (const size_t end = offset + size; offset < end;) {
         const size_t within = offset % matrix_bytes;
         const size_t count = std::min(matrix_bytes - within, end - offset);
-        copier.copy(out, row<char>(weights, 0, int64_t(offset / matrix_bytes)) + within, count);
+        copier.copy(out,
+                    row<char>(upload.weights, 0, upload.experts[offset / matrix_bytes]) + within,
+                    count);
         out += count;
         offset += count;
     }
@@ -84,7 +89,7 @@ void Uploader::work(int worker) try {
         const UploadLink::Slot& slot = link_.slots[2 * worker + turn];
         lock.unlock();
         check(cudaEventSynchronize(slot.emptied.get()), "upload experts");
-        gather(upload.weights, piece.offset, piece.size, slot.memory, copier);
+        gather(upload, piece.offset, piece.size, slot.memory, copier);
 
         lock.lock();
         changed_.wait(lock, [&] { return piece.upload < n_open_ || stopped_; });

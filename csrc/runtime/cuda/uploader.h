@@ -14,6 +14,7 @@ namespace qn::cuda {
 
 struct Upload {
     const ggml_tensor* weights;
+    std::vector<int> experts;  // which come to lie back to back
     char* target;
 };
 

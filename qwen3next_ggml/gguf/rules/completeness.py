@@ -10,7 +10,7 @@ from ..layout import ARCHITECTURES, Shape, significant
 from ..settings import INT_MAX, BadKeyError, Settings
 from ..shards import COUNT_KEY, INDEX_KEY, MAX_SHARDS, TENSORS_KEY
 from ..sizes import MAX_VOCAB, read_shapes
-from ..tensor_types import holds_weights, type_name
+from ..tensor_types import F32, holds_weights, type_name
 from . import vocabulary
 
 _ADVICE = "The model cannot be loaded: convert it again, or download another file."
@@ -58,8 +58,8 @@ def _incomplete(model: ModelFiles) -> Iterator[Finding]:
 
 def _faults(model: ModelFiles, expected: Mapping[str, Shape], advice: str) -> Iterator[Finding]:
     found = {name: model.tensors[name] for name in expected if name in model.tensors}
-    stems = [name.removesuffix(".weight") for name in found if name.endswith(".weight")]
-    extras = [stem + suffix for stem in stems for suffix in (".scale", ".bias")]
+    stems = {name.removesuffix(".weight"): name for name in found if name.endswith(".weight")}
+    scales = {f"{stem}.scale": tuple(expected[name][2:]) or (1,) for stem, name in stems.items()}
     kinds = {
         ("missing-tensor", "is missing the tensor"): {
             name: name for name in expected if name not in found
@@ -74,8 +74,14 @@ def _faults(model: ModelFiles, expected: Mapping[str, Shape], advice: str) -> It
             for name, tensor in found.items()
             if not holds_weights(tensor.type)
         },
-        ("unsupported", "has scales or biases, which the engine does not apply:"): {
-            name: name for name in extras if name in model.tensors
+        ("wrong-shape", "has scales that are not one F32 for each matrix:"): {
+            name: name
+            for name, shape in scales.items()
+            if (scale := model.tensors.get(name))
+            and (scale.type, significant(scale.shape)) != (F32, significant(shape))
+        },
+        ("unsupported", "has biases, which the engine does not apply:"): {
+            name: name for stem in stems if (name := f"{stem}.bias") in model.tensors
         },
     }
     for (rule, complaint), faults in kinds.items():

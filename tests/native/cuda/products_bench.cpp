@@ -144,7 +144,7 @@ private:
 
     RandomMatrix qkv_, z_, gates_, out_, router_, shared_gate_, output_;
     Mlps shared_, routed_;  // a dense feed-forward is the first
-    const Codebooks* books_;
+    Books books_;
     const size_t n_floats_ = size_t(kMaxTokens) * std::max(model.width, 16384);
     Buffer<float> x_{random_floats(1000003), n_floats_};
     Buffer<float> norms_{random_floats(model.n_layers * model.n_embd, 0.3f, 1)};

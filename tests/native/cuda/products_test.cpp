@@ -14,10 +14,11 @@ using Vector = std::vector<double>;
 
 constexpr ggml_type kQ4 = GGML_TYPE_Q4_K, kQ6 = GGML_TYPE_Q6_K, kQ8 = GGML_TYPE_Q8_0;
 constexpr ggml_type kTypes[] = {
-    GGML_TYPE_Q4_0,   GGML_TYPE_Q5_0,   GGML_TYPE_Q8_0,  GGML_TYPE_Q2_K,
-    GGML_TYPE_Q3_K,   GGML_TYPE_Q4_K,   GGML_TYPE_Q5_K,  GGML_TYPE_Q6_K,
-    GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4, GGML_TYPE_IQ3_XXS,
-    GGML_TYPE_IQ3_S,  GGML_TYPE_F32,    GGML_TYPE_F16,   GGML_TYPE_BF16};
+    GGML_TYPE_Q4_0,  GGML_TYPE_Q5_0,    GGML_TYPE_Q8_0,   GGML_TYPE_Q2_K,   GGML_TYPE_Q3_K,
+    GGML_TYPE_Q4_K,  GGML_TYPE_Q5_K,    GGML_TYPE_Q6_K,   GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS,
+    GGML_TYPE_MXFP4, GGML_TYPE_IQ3_XXS, GGML_TYPE_IQ3_S,  GGML_TYPE_F32,    GGML_TYPE_F16,
+    GGML_TYPE_BF16,  GGML_TYPE_IQ2_XXS, GGML_TYPE_IQ2_XS, GGML_TYPE_IQ2_S,  GGML_TYPE_NVFP4,
+    GGML_TYPE_IQ1_S, GGML_TYPE_IQ1_M,   GGML_TYPE_Q4_1,   GGML_TYPE_Q5_1};
 
 // Rounding to a half errs by about 2e-4. A product rounds its input, a scale and the weight, and an
 // expert chains three products.
@@ -148,6 +149,7 @@ struct MixtureShape {
     int n_embd, n_experts, n_used;
     MlpShape routed, shared = {};
     float gain = 1, logit_deviation = 1;
+    bool is_scattered = false;  // pairs of experts share a place, and the last come first
 };
 
 void check_mixture(int n_tokens, const MixtureShape& s) {
@@ -168,6 +170,18 @@ void check_mixture(int n_tokens, const MixtureShape& s) {
         all.push_back(m.down[kind] = mlps[kind].down.matrix());
     }
     for (const Matrix& matrix : all) name += join(' ', ggml_type_name(matrix.type));
+    const auto stored = [&](int e) { return s.is_scattered ? (s.n_experts - 1 - e) / 2 : e; };
+    std::deque<Buffer<int64_t>> tables;
+    for (Matrix* routed : {m.gate, m.up, m.down}) {
+        if (!s.is_scattered) break;
+        std::vector<int64_t> places;
+        for (int e = 0; e < s.n_experts; ++e)
+            places.push_back((stored(e) - 1) * routed->expert_bytes);
+        routed->data += routed->expert_bytes;
+        // A cache has one table for all three, and an upload has one for each.
+        const bool shares = routed == m.up && n_tokens % 2;
+        routed->places = shares ? m.gate[0].places : tables.emplace_back(places).data();
+    }
     const Buffer<float> y(size_t(s.n_embd) * n_tokens);
     m.input = {x.rows(), n_tokens, norm.device.data(), kEps, codebooks_for(all)};
     m.logits = logits.rows(), m.shared_logit = shared_logit.rows();
@@ -191,7 +205,7 @@ void check_mixture(int n_tokens, const MixtureShape& s) {
         double total = 0;
         for (int e : chosen) total += std::exp(scores[e]);
         Vector sum = residual[t];
-        for (int e : chosen) mlps[0].add(h, e, std::exp(scores[e]) / total, sum);
+        for (int e : chosen) mlps[0].add(h, stored(e), std::exp(scores[e]) / total, sum);
         if (s.shared.width) mlps[1].add(h, 0, sigmoid(shared_logit[t][0]), sum);
         want.insert(want.end(), sum.begin(), sum.end());
     }
@@ -303,6 +317,12 @@ const Check mixture_lengths("experts of long prompts", [] {
     const MlpShape routed{256, kQ4, kQ4, kQ6}, shared{64, kQ8, kQ8, kQ8};
     for (int n_experts : {9, 3})
         check_mixture(n_experts > 3 ? 70 : 110, {1024, n_experts, 2, routed, shared});
+});
+
+const Check mixture_places("experts that lie anywhere", [] {
+    const MlpShape routed{256, kQ4, kQ4, kQ6}, shared{64, kQ8, kQ8, kQ8};
+    for (int n_tokens : {1, 2, 3, 9, 70})
+        check_mixture(n_tokens, {256, 7, 3, routed, shared, 1, 1, /*is_scattered=*/true});
 });
 
 const Check mixture_extremes("experts at the extremes", [] {

@@ -20,8 +20,8 @@ struct Expected {
     int n_tokens = 1, n_vocab = 0;
 };
 
-void check_stack(const std::string& name, const LayerShape& shape, const std::vector<LayerTypes>& layers,
-                 const Expected& expected) {
+void check_stack(const std::string& name, const LayerShape& shape,
+                 const std::vector<LayerTypes>& layers, const Expected& expected) {
     const LayerStack stack(shape, layers, expected.n_vocab);
     std::vector<std::vector<float>> tokens;
     for (int i = 0; i < expected.n_tokens; ++i) tokens.push_back(random_floats(shape.n_embd));
@@ -30,7 +30,8 @@ void check_stack(const std::string& name, const LayerShape& shape, const std::ve
         expect_close(join(name, ", result ", i), got[i], {want[i].begin(), want[i].end()},
                      kTolerance);
     }
-    if (tokens.size() > 1) expect("a second run gives the same bits", stack.run(tokens, true) == got);
+    if (tokens.size() > 1)
+        expect("a second run gives the same bits", stack.run(tokens, true) == got);
     expect(name + " has the expected programs", stack.step(true) == expected.lengths);
 }
 
@@ -42,10 +43,17 @@ const Check tokens("programs: several tokens", [] {
 const Check types("programs: every type", [] {
     constexpr ggml_type kIq3 = GGML_TYPE_IQ3_XXS, kF16 = GGML_TYPE_F16, kBf16 = GGML_TYPE_BF16;
     const LayerTypes first{GGML_TYPE_Q5_K, GGML_TYPE_Q4_0, kBf16, kIq3, kIq3, GGML_TYPE_Q3_K, kQ6};
-    const LayerTypes second{kF16, GGML_TYPE_IQ4_NL, kQ8, GGML_TYPE_Q2_K, GGML_TYPE_Q2_K, GGML_TYPE_MXFP4,  GGML_TYPE_Q5_0};
+    const LayerTypes second{kF16,           GGML_TYPE_IQ4_NL, kQ8,           GGML_TYPE_Q2_K,
+                            GGML_TYPE_Q2_K, GGML_TYPE_MXFP4,  GGML_TYPE_Q5_0};
     const LayerTypes third{GGML_TYPE_IQ3_S, GGML_TYPE_IQ4_XS, kF32, kF16, kF16, kBf16, kF32};
     check_stack("quantised", {}, {first, second}, {{12}});
     check_stack("floats", {256, 1, 2, 4, 1, 64, 64}, {third}, {{6}});
+    constexpr ggml_type kFp4 = GGML_TYPE_NVFP4, kIq2 = GGML_TYPE_IQ2_XS;
+    const LayerTypes two_bit{GGML_TYPE_IQ2_XXS, GGML_TYPE_Q4_1, kF32, kIq2, kIq2,
+                             GGML_TYPE_IQ1_S,   GGML_TYPE_IQ2_S};
+    const LayerTypes scaled{kFp4, GGML_TYPE_Q5_1, kF32, GGML_TYPE_IQ1_M, kFp4, kFp4, kFp4};
+    check_stack("two bits", {}, {two_bit}, {{6}});
+    check_stack("scales", {256, 1, 2, 0, 0, 512}, {scaled}, {{6}, 1, 8});
     LayerTypes unlike;
     unlike.up = kQ6;
     check_stack("unlike gate and up", {}, {unlike}, {{6}});

@@ -12,6 +12,10 @@ constexpr int kDistinctRows = 131, kDistinctBlocks = 256, kSlackBytes = 256;
 
 std::mt19937 generator;
 
+float scale_of(ggml_type type, int expert) {
+    return cuda::Matrix(type, 0, 0).takes_scale ? 1e-4f * (1 + 0.25f * float(expert % 3)) : 1;
+}
+
 void decode(ggml_type type, const uint8_t* bytes, float* weights, int64_t count) {
     if (type == GGML_TYPE_F32) {
         std::copy_n(reinterpret_cast<const float*>(bytes), count, weights);
@@ -31,6 +35,7 @@ const std::vector<uint8_t>& block_pool(ggml_type type) {
         decode(type, block.data(), weights.data(), int64_t(weights.size()));
         double squares = 0;
         for (float w : weights) squares += double(w) * w / double(weights.size());
+        squares *= std::pow(scale_of(type, 0), 2);
         if (squares > 1e-4 && squares < 1e-3) pool.insert(pool.end(), block.begin(), block.end());
     }
     return pool;
@@ -52,13 +57,16 @@ RandomMatrix::RandomMatrix(ggml_type type, int n_in, int n_out, int n_experts)
     : shape_(type, n_in, n_out, nullptr, int64_t(n_out * ggml_row_size(type, n_in))),
       rows_(random_rows(type, n_in)),
       decoded_(kDistinctRows * n_in),
-      device_(rows_, n_experts * shape_.expert_bytes + kSlackBytes) {
+      device_(rows_, n_experts * shape_.expert_bytes + kSlackBytes),
+      scales_({scale_of(type, 0), scale_of(type, 1), scale_of(type, 2)}, n_experts) {
     decode(type, rows_.data(), decoded_.data(), int64_t(decoded_.size()));
 }
 
 cuda::Matrix RandomMatrix::matrix(int expert) const {
     cuda::Matrix m = shape_;
     m.data = device_.data() + expert * m.expert_bytes;
+    m.scale = scale_of(m.type, expert);
+    if (m.takes_scale && scales_.size() > 1) m.scales = scales_.data() + expert;
     return m;
 }
 
@@ -68,17 +76,18 @@ std::vector<double> RandomMatrix::times(const std::vector<double>& x, int expert
         const float* w = &decoded_[(expert * shape_.n_out + r) % kDistinctRows * x.size()];
         double sum = 0;
         for (size_t i = 0; i < x.size(); ++i) sum += w[i] * x[i];
-        for (int same = r; same < shape_.n_out; same += kDistinctRows) y[same] = sum;
+        for (int same = r; same < shape_.n_out; same += kDistinctRows)
+            y[same] = sum * scale_of(shape_.type, expert);
     }
     return y;
 }
 
-const cuda::Codebooks* codebooks_for(const std::vector<cuda::Matrix>& matrices) {
+cuda::Books codebooks_for(const std::vector<cuda::Matrix>& matrices) {
     // Never freed: CUDA may be gone by the time that statics are.
     static const auto* books = new auto(cuda::upload_codebooks());
-    const bool needed = std::any_of(matrices.begin(), matrices.end(),
-                                    [](const cuda::Matrix& m) { return m.has_codebook; });
-    return needed ? books->get() : nullptr;
+    int bytes = 0;
+    for (const cuda::Matrix& m : matrices) bytes = std::max<int>(bytes, m.book_bytes);
+    return {books->get(), bytes};
 }
 
 }  // namespace qn::test

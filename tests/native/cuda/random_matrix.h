@@ -7,6 +7,7 @@
 namespace qn::test {
 
 // Blocks of random bits, so that every field takes every value, with weights of about 0.02.
+// Formats that take scales get them, and another for each expert.
 class RandomMatrix {
 public:
     RandomMatrix(ggml_type type, int n_in, int n_out, int n_experts = 1);
@@ -23,9 +24,9 @@ private:
     std::vector<uint8_t> rows_;  // a prime number of them, which repeat
     std::vector<float> decoded_;
     Buffer<uint8_t> device_;
+    Buffer<float> scales_;
 };
 
-// Null unless one of the matrices has a codebook.
-const cuda::Codebooks* codebooks_for(const std::vector<cuda::Matrix>& matrices);
+cuda::Books codebooks_for(const std::vector<cuda::Matrix>& matrices);
 
 }  // namespace qn::test

@@ -29,9 +29,11 @@ void choose_experts(const float* logits, int n_experts, int n_used, Choice* choi
 }
 
 int group_visits(const Choice* choices, int n_tokens, int n_used, int n_experts, int limit,
-                 int* counts, Visit* visits, Group* groups) {
+                 const int64_t* elsewhere, int* counts, Visit* visits, Group* groups) {
+    const auto is_here = [&](int expert) { return !elsewhere || !elsewhere[expert]; };
     std::fill_n(counts, n_experts, 0);
-    for (int i = 0; i < n_tokens * n_used; ++i) ++counts[choices[i].expert];
+    for (int i = 0; i < n_tokens * n_used; ++i)
+        counts[choices[i].expert] += is_here(choices[i].expert);
 
     int n_groups = 0;
     int* next_visit = counts;
@@ -48,7 +50,7 @@ int group_visits(const Choice* choices, int n_tokens, int n_used, int n_experts,
 
     for (int t = 0; t < n_tokens; ++t) {
         for (const Choice* c = choices + t * n_used; c < choices + (t + 1) * n_used; ++c) {
-            visits[next_visit[c->expert]++] = {t, c->weight};
+            if (is_here(c->expert)) visits[next_visit[c->expert]++] = {t, c->weight};
         }
     }
     return n_groups;

@@ -1,6 +1,8 @@
 // From the router's logits to the tokens of each expert.
 #pragma once
 
+#include <cstdint>
+
 namespace qn::cpu {
 
 struct Choice {
@@ -23,8 +25,9 @@ struct Group {
 };
 
 // Sorts n_used choices for each token by expert, and then by token, and cuts them into groups of
-// at most `limit`. Returns the number of groups. `counts` is scratch for n_experts numbers.
+// at most `limit`. Returns the number of groups. `counts` is scratch for n_experts numbers. Experts
+// for which `elsewhere` is not zero are left out; it may be null.
 int group_visits(const Choice* choices, int n_tokens, int n_used, int n_experts, int limit,
-                 int* counts, Visit* visits, Group* groups);
+                 const int64_t* elsewhere, int* counts, Visit* visits, Group* groups);
 
 }  // namespace qn::cpu

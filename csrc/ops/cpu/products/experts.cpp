@@ -90,9 +90,13 @@ public:
         if (call.thread > 0 && !workspace_.is_repeated()) return;
         char* memory = workspace_.memory(call).prepared;
         for (const Bank& bank : banks_) {
+            CachedExperts* const cached = &bank == &banks_.back() ? op_.cached : nullptr;
+            for (int i = 0; cached && call.thread == 0 && i < bank.n_visits; ++i)
+                ++cached->uses[bank.choices.in(memory)[i].expert];
             *bank.n_groups.in(memory) = group_visits(
                 bank.choices.in(memory), n_tokens_, bank.n_used, bank.n_experts, kGroupTokens,
-                bank.counts.in(memory), bank.visits.in(memory), bank.groups.in(memory));
+                cached ? cached->places.data() : nullptr, bank.counts.in(memory),
+                bank.visits.in(memory), bank.groups.in(memory));
         }
     }
 
@@ -131,8 +135,10 @@ public:
             add_down(routed, first, n_rows, memory.prepared, sums,
                      claim.goes_on ? first_down(front, first + n_rows, memory.prepared) : nullptr);
             for (int t = 0; t < n_tokens_; ++t, sums += n_rows) {
-                std::transform(sums, sums + n_rows, row(op_.residual, t) + first,
-                               row(call.out, t) + first, std::plus<>());
+                float* const y = row(call.out, t) + first;
+                op_.residual ? std::transform(sums, sums + n_rows, row(op_.residual, t) + first, y,
+                                              std::plus<>())
+                             : std::copy_n(sums, n_rows, y);
             }
             return claim.count;
         };
@@ -170,8 +176,8 @@ private:
                                   const char* then) {
             Token tokens[kGroupTokens];
             for (int i = 0; i < count; ++i) {
-                tokens[i] = {matrix.input().token(memory.prepared, visits[i].token), nullptr, 1,
-                             y + i * n_rows};
+                tokens[i] = {matrix.input().token(memory.prepared, visits[i].token), nullptr,
+                             matrix.scale(task.group.expert), y + i * n_rows};
             }
             matrix.multiply(rows, n_rows, tokens, count, then);
         };
@@ -195,13 +201,16 @@ private:
     void encode_hidden(const Workspace::Memory& memory) const {
         for (const Bank& bank : banks_) {
             const float* hidden = bank.unencoded.in(memory.shared);
-            for (int visit = 0; visit < bank.n_visits; ++visit) {
+            const int n_groups = *bank.n_groups.in(memory.prepared);
+            const Group last = n_groups ? bank.groups.in(memory.prepared)[n_groups - 1] : Group{};
+            for (int visit = 0; visit < last.first + last.count; ++visit) {
                 bank.hidden.write(memory.prepared, visit, hidden + visit * bank.width);
             }
         }
     }
 
     static const char* first_down(const Bank& bank, int row, char* prepared) {
+        if (*bank.n_groups.in(prepared) == 0) return nullptr;
         return bank.down.rows(row, bank.groups.in(prepared)->expert);
     }
 
@@ -214,8 +223,8 @@ private:
             for (int i = 0; i < group->count; ++i) {
                 const Visit visit = bank.visits.in(prepared)[group->first + i];
                 float* y = sums + visit.token * n_rows;
-                tokens[i] = {bank.down.input().token(prepared, group->first + i), y, visit.weight,
-                             y};
+                tokens[i] = {bank.down.input().token(prepared, group->first + i), y,
+                             visit.weight * bank.down.scale(group->expert), y};
             }
             bank.down.multiply(bank.down.rows(first, group->expert), n_rows, tokens, group->count,
                                group + 1 < end ? bank.down.rows(first, group[1].expert) : next);

@@ -81,7 +81,7 @@ public:
             Token tokens[kMaxTokens];
             for (int i = 0, t = task.token; i < n_tokens; ++i, ++t) {
                 tokens[i] = {matrix.input().token(prepared, t),
-                             op_.residual ? row(op_.residual, t) + column : nullptr, 1,
+                             op_.residual ? row(op_.residual, t) + column : nullptr, matrix.scale(),
                              row(call.out, t) + column};
             }
             matrix.multiply(

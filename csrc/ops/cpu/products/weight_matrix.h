@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "model/weights.h"
 #include "ops/builder.h"
 #include "ops/cpu/products/layout.h"
 #include "ops/cpu/products/product.h"
@@ -61,6 +62,7 @@ public:
     WeightMatrix(Isa isa, Tensor weights, int batch, Input& input, Layout& layout);
 
     int n_rows() const { return int(weights_->ne[1]); }
+    float scale(int expert = 0) const { return scale_of(weights_, expert); }  // for Token::factor
     const Encoded& input() const { return input_; }
     const char* rows(int first, int expert = 0) const { return row<char>(weights_, first, expert); }
 

@@ -9,12 +9,13 @@ inline constexpr int kStep = kChunk / 2, kSlices = kStep / 16;
 
 using Weights = uint32_t[kSlices][4];  // the left operands of a step
 
-// Decodes one group of row r into its registers.
+// Decodes one group of row r into its registers. `factor` is the scale of its matrix.
 template <class F>
 __device__ __forceinline__ void decode(const uint8_t* chunk, int quarter, int half,
-                                       const Codebooks* books, int r, Weights& a) {
+                                       const Codebooks* books, float factor, int r, Weights& a) {
     if constexpr (F::kQuantized) {
-        const Group group = F::decode(chunk, quarter, half, books);
+        Group group = F::decode(chunk, quarter, half, books);
+        if constexpr (F::kTakesScale) group.scale[0] *= factor, group.scale[1] *= factor;
 #pragma unroll
         for (int i = 0; i < 2 * kSlices; ++i) {
             // A byte under 0x64 is the half 1024 + byte.

@@ -44,7 +44,7 @@ struct ProductInput {
     int n_tokens = 0;
     const float* norm = nullptr;
     float eps = 0;
-    const Codebooks* books = nullptr;  // on the device; null unless a matrix has_codebook
+    Books books{};
 };
 
 // y[offsets[i] + r] = matrices[i][r] . input, plus residual[r] if there is one

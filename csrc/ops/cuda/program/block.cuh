@@ -15,10 +15,10 @@ struct alignas(16) Job {
     bool follows_delta_net, keeps_normed;
     bool opens_pass, accumulates;  // in the first turn; in a slice after the first
     uint8_t strip, type;
-    uint8_t member;  // its column within the slice
-    uint8_t skew;    // of its segment in row 0
-    int16_t size;    // of its chunk of the input
-    int16_t input;   // in Shared::inputs
+    uint8_t member;         // its column within the slice
+    uint8_t skew;           // of its segment in row 0
+    int16_t size;           // of its chunk of the input
+    int16_t input;          // in Shared::inputs
     const float *x, *norm;  // the norm's weights, or after a delta net its squares
     int piece, piece_step, end_piece;
     int offset;  // of its chunk in a row of a piece
@@ -44,7 +44,7 @@ struct DeltaInputs {
     float qk[2][kDeltaDim], v_gain[2][kPartRows];
 };
 
-// The ring's bytes follow, and take the place of the last members if the program needs none.
+// The ring's bytes follow what the program needs of the last two members.
 struct Shared {
     union {
         alignas(16) uint8_t inputs[kInputBytes];
@@ -70,7 +70,7 @@ __device__ __forceinline__ Shared& shared() { return *dynamic_shared<Shared>(); 
 // Without the copy engine it polls, as it would have to on a GPU that has none.
 __device__ __forceinline__ void wait_for(Barrier& barrier, unsigned phase = 0) {
     if (barrier.has_ended(phase)) return;
-    kHasCopyEngine && shared().has_bulk_copy ? barrier.wait(phase) : barrier.poll(phase);
+    kHasCopyEngine&& shared().has_bulk_copy ? barrier.wait(phase) : barrier.poll(phase);
 }
 
 // Multipliers and finishers meet twice in each turn. The planner joins them the second time.

@@ -62,18 +62,22 @@ __device__ __forceinline__ void push_conv(const DeltaArgs& args) {
 
 // The team's first half fetches an element of q and of v, and its second half of k and of z. `rank`
 // counts the multipliers from the last, as the first ones will wait for the results.
-__device__ __noinline__ inline void update_part(int pass, int round, int parity, Meetings meetings, int rank) {
+__device__ __noinline__ inline void update_part(int pass, int round, int parity, Meetings meetings,
+                                                int rank) {
     const Task& task = shared().tasks[pass];
     const DeltaArgs& args = shared().delta_nets[task.delta_net];
-    const int team = unsigned(rank) * kWarp / kTeamThreads, thread = unsigned(rank) * kWarp % kTeamThreads + lane_index();
+    const int team = unsigned(rank) * kWarp / kTeamThreads,
+              thread = unsigned(rank) * kWarp % kTeamThreads + lane_index();
     if (!args.is_net || args.net.n_taps != kMaxConvTaps) __builtin_unreachable();
     const DeltaHeads& heads = args.heads;
     const int part = part_of(round, team), head = unsigned(part) / kHeadParts;
-    if (team >= kFinishers || head >= heads.n_value) return meetings.inputs_ready(), meetings.terms_ready();
+    if (team >= kFinishers || head >= heads.n_value)
+        return meetings.inputs_ready(), meetings.terms_ready();
 
     StateRows<kDeltaDim, 1> state(args.state + part * kPartRows * kDeltaDim, thread);
     const int side = thread / kDeltaDim, element = thread % kDeltaDim, row = thread % kPartRows;
-    const int qk_channel = side * heads.key_width() + shared().plans[parity].key_heads[team] * kDeltaDim + element;
+    const int qk_channel =
+        side * heads.key_width() + shared().plans[parity].key_heads[team] * kDeltaDim + element;
     const int value = part * kPartRows + row, v_channel = 2 * heads.key_width() + value;
     ConvChannel qk_conv{{args, 0, qk_channel}}, v_conv{{args, 0, v_channel}};
     qk_conv.load(args.net, qk_channel), v_conv.load(args.net, v_channel);
@@ -105,7 +109,8 @@ __device__ __noinline__ inline void update_part(int pass, int round, int parity,
 }
 
 // Publishes the part's output times its gain, and after all outputs its sum of squares.
-__device__ __forceinline__ void finish_part(const Task& task, int round, Meetings meetings, int team, int half) {
+__device__ __forceinline__ void finish_part(const Task& task, int round, Meetings meetings,
+                                            int team, int half) {
     const DeltaArgs& args = shared().delta_nets[task.delta_net];
     const int part = part_of(round, team), lane = lane_index();
     const bool exists = part < args.heads.n_value * kHeadParts;

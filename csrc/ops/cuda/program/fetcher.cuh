@@ -8,13 +8,16 @@
 
 namespace qn::cuda::program {
 
-// A lone warp takes several cycles an instruction. So lanes prepare a piece each, which leaves little
-// to do for one piece after the other, and little after the wait for the experts.
+// A lone warp takes several cycles an instruction. So lanes prepare a piece each, which leaves
+// little to do for one piece after the other, and little after the wait for the experts.
 template <bool kBulk>
 class Fetcher {
 public:
     __device__ __forceinline__ Fetcher(const Program& program, int rank)
-        : program_(program), rank_(rank), next_(rank), allocator_(program.ring_end - program.ring_begin) {}
+        : program_(program),
+          rank_(rank),
+          next_(rank),
+          allocator_(program.ring_end - program.ring_begin) {}
 
     __device__ __forceinline__ void run() {
 #pragma unroll 1
@@ -25,7 +28,8 @@ public:
             for (int index = 0; index < task.n_turns; ++index) {
                 const Turn turn(task, index);
 #pragma unroll 1
-                for (int first = 0; first < turn.n_pieces(); first += kWarp) fetch(pass, turn, first);
+                for (int first = 0; first < turn.n_pieces(); first += kWarp)
+                    fetch(pass, turn, first);
             }
         }
         push_convs();
@@ -42,9 +46,12 @@ private:
         const Task& task = shared().tasks[pass];
         Ring& ring = shared().ring;
         const int lane = lane_index(), n_fetchers = program_.resources.n_fetchers;
-        const int first = allocator_.n_placed(), count = min(turn.n_pieces() - first_in_turn, kWarp);
+        const int first = allocator_.n_placed(),
+                  count = min(turn.n_pieces() - first_in_turn, kWarp);
         Piece piece(task, turn, first_in_turn + min(lane, count - 1));
-        const auto [offset, n_evicted, awaited] = allocator_.place(piece.room, count, task.logits ? program_.resources.qx : program_.resources.window_bytes);
+        const auto [offset, n_evicted, awaited] =
+            allocator_.place(piece.room, count,
+                             task.logits ? program_.resources.qx : program_.resources.window_bytes);
         const int place = program_.ring_begin + offset, later = first + lane - next_;
         if (lane < count && later >= 0 && later == quotient(later, n_fetchers) * n_fetchers)
             announce(piece, Ring::stage_of(first + lane), place);
@@ -58,9 +65,10 @@ private:
 #pragma unroll 1
         for (; next_ < first + count; next_ += n_fetchers) {
             const Runs runs = piece.runs.in_lane(next_ - first);
-            uint8_t* const to = dynamic_shared<uint8_t>() + __shfl_sync(kAllLanes, place, next_ - first);
+            uint8_t* const to =
+                dynamic_shared<uint8_t>() + __shfl_sync(kAllLanes, place, next_ - first);
             const int n_gone = __shfl_sync(kAllLanes, n_evicted, next_ - first),
- earlier = __shfl_sync(kAllLanes, awaited, next_ - first);
+                      earlier = __shfl_sync(kAllLanes, awaited, next_ - first);
 #pragma unroll 1
             for (; n_drained_ < n_gone; ++n_drained_) wait(ring.drained, n_drained_);
             Barrier& filled = ring.filled[Ring::stage_of(next_)];
@@ -108,7 +116,9 @@ private:
 #pragma unroll 1
         for (int pass = 0; pass < program_.n_passes; ++pass) {
             const Task& task = shared().tasks[pass];
-            if (task.kind != Work::kDeltaNet || task.delta_net % program_.resources.n_fetchers != rank_) continue;
+            if (task.kind != Work::kDeltaNet ||
+                task.delta_net % program_.resources.n_fetchers != rank_)
+                continue;
             wait_for(shared().finished[pass + 1]);
             push_conv(shared().delta_nets[task.delta_net]);
         }

@@ -31,6 +31,7 @@ public:
         const bool has_norm = task_.norm, is_gated = task_.kind == Work::kGated;
         const int n_in = opaque(task_.n_in);
         const float eps = task_.eps;
+        const float2 scales = make_float2(task_.strips[0].scale, task_.strips[1].scale);
         // A round with a residual has no more rows than there are threads.
         const Source source = task_.residual;
         const bool has_residual = source.data && thread_ < n_rows_;
@@ -44,10 +45,11 @@ public:
         meetings_.inputs_ready();
 
         if (n_rows_ == 0) return meetings_.terms_ready();
-        const float factor = has_norm ? rms_factor(total(shared().squares), n_in, eps) : 1;
+        const float norm = has_norm ? rms_factor(total(shared().squares), n_in, eps) : 1;
+        const float factor = norm * scales.x;
         if (is_gated) {
             // Each tile of gate is followed by that of up.
-            const float weight = task_.logits ? factor * expert_weight() : factor;
+            const float weight = norm * (task_.logits ? expert_weight() : scales.y);
             const int apart = opaque(tile_rows_ * pitch_);
             finish(thread_ + (thread_ & -tile_rows_), 2 * kThreads, [&](const float* terms) {
                 return silu(factor * total(terms)) * (weight * total(terms + apart));

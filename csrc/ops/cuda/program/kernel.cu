@@ -21,7 +21,8 @@ __device__ __forceinline__ void multiply(const Program& program, Meetings meetin
 #pragma unroll 1
         for (int turn = 0; turn < task.n_turns; ++turn, parity ^= 1) {
             if (task.kind == Work::kDeltaNet) {
-                update_part(pass, turn, parity, meetings, program.resources.n_multipliers - 1 - warp);
+                update_part(pass, turn, parity, meetings,
+                            program.resources.n_multipliers - 1 - warp);
             } else {
                 run_job(pass, parity, meetings, warp);
             }
@@ -74,16 +75,20 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
     }
 }
 
-int knob(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; }
+int knob(const char* name, int usual) {
+    const char* v = std::getenv(name);
+    return v ? std::atoi(v) : usual;
+}
 
 }  // namespace
 
 Resources Resources::of(const Gpu& gpu) {
-    const int ring_bytes = int(gpu.shared_bytes - sizeof(Shared));
+    const int ring_bytes = int(gpu.shared_bytes - (sizeof(Shared) - sizeof(Codebooks)) - 3104);
     const bool is_roomy = gpu.has_bulk_copy && ring_bytes > 128 << 10;
     Resources r{};
     r.has_bulk_copy = gpu.has_bulk_copy;
-    r.n_fetchers = knob("QF", is_roomy ? 1 : 3), r.n_multipliers = kWarps - kFinishers - 1 - r.n_fetchers;
+    r.n_fetchers = knob("QF", is_roomy ? 1 : 3),
+    r.n_multipliers = kWarps - kFinishers - 1 - r.n_fetchers;
     r.piece_bytes = ring_bytes * knob("QP", is_roomy ? 26 : 18) / 100;
     r.window_bytes = knob("QW", is_roomy ? 48 : 200) * 1000, r.qx = knob("QX", 200) * 1000;
     return r;
@@ -91,8 +96,8 @@ Resources Resources::of(const Gpu& gpu) {
 
 void launch(Program program, void* stream) {
     const Gpu& gpu = current_gpu();
-    size_t used = sizeof(Shared);
-    if (!program.books) used -= sizeof(Codebooks) + (program.n_choices ? 0 : sizeof(Shortlist));
+    size_t used = sizeof(Shared) - sizeof(Codebooks) + program.books.bytes;
+    if (!program.books.bytes && !program.n_choices) used -= sizeof(Shortlist);
     program.ring_begin = round_up(int(used), 128), program.ring_end = int(gpu.shared_bytes);
     Grid grid{gpu.n_sms, kWarps * kWarp, gpu.shared_bytes};
     grid.is_cooperative = true;  // blocks wait for each other, so all must run at once

@@ -36,7 +36,8 @@ __device__ __noinline__ inline void convert(int pass, int parity, int warp) {
     const Job& job = shared().plans[parity].jobs[warp];
     const int size = job.size, member = job.member;
     const bool is_quantized = job.is_quantized;
-    const float earlier_squares = job.accumulates && lane_index() == 0 ? shared().squares[member] : 0;
+    const float earlier_squares =
+        job.accumulates && lane_index() == 0 ? shared().squares[member] : 0;
     uint8_t* const input = shared().inputs + job.input;
     gemv::Values x;
     float squares = 0;

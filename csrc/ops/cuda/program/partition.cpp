@@ -22,6 +22,7 @@ Strip strip_of(const Matrix& m, const Sweep& sweep, const Resources& resources) 
     const bool is_segmented = !resources.has_bulk_copy || sweep.segment_columns < m.n_chunks();
     return {m.data,
             m.expert_bytes,
+            m.scale,
             m.type,
             m.row_bytes,
             m.chunk_bytes,
@@ -91,8 +92,8 @@ std::optional<Pass> divide(Pass pass, const std::vector<Demand>& demands,
     pass.n_in = leader.n_in, pass.n_chunks = leader.n_chunks(), pass.n_out = leader.n_out;
     for (const Demand& d : demands) {
         for (const Matrix& m : {d.first, d.second}) {
-            if (m.n_in != pass.n_in || m.quantized != d.first.quantized ||
-                !is_aligned(m, pass.n_experts > 0))
+            if (m.n_in != pass.n_in || m.quantized != d.first.quantized || m.places ||
+                (m.takes_scale && pass.n_experts > 0) || !is_aligned(m, pass.n_experts > 0))
                 return {};
         }
         const int i = pass.n_shares++;
@@ -100,7 +101,8 @@ std::optional<Pass> divide(Pass pass, const std::vector<Demand>& demands,
         pass.shares[i] = {0, 0, granule(d.first), d.first.n_out, d.offset, sweep};
         pass.strips[i] = strip_of(d.first, sweep, resources);
         if (pass.kind != Work::kProject)
-            pass.strips[i + (pass.kind == Work::kGated ? 2 : 1)] = strip_of(d.second, sweep, resources);
+            pass.strips[i + (pass.kind == Work::kGated ? 2 : 1)] =
+                strip_of(d.second, sweep, resources);
     }
     if (!deal(pass, demands)) return {};
     return pass;

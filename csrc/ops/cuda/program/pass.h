@@ -23,7 +23,7 @@ struct Resources {
 
     bool has_bulk_copy;
     int n_fetchers, n_multipliers;
-    int piece_bytes;   // the most that a piece should have
+    int piece_bytes;  // the most that a piece should have
     int qx;
     int window_bytes;  // the most that may be on its way, but for experts
 };
@@ -60,6 +60,7 @@ struct Work {
 struct Strip {
     const uint8_t* data;
     int64_t expert_bytes;
+    float scale;
     ggml_type type;
     int row_bytes, chunk_bytes, tile_rows;
     gemv::Tiling tiling;
@@ -99,7 +100,7 @@ struct Program {
     int n_passes, n_delta_nets, n_choices, n_published;
     Resources resources;
     int ring_begin, ring_end;  // in shared memory; launch() sets them
-    const Codebooks* books;
+    Books books;
     float* exchange;
     Exchange::Turnover* turnovers;
     DeltaArgs delta_nets[kMaxDeltaNets];  // their inputs are published

@@ -14,11 +14,13 @@ struct Runs {
 
     __device__ __forceinline__ Runs in_lane(int lane) const {
         const auto get = [&](auto x) { return __shfl_sync(kAllLanes, x, lane); };
-        return {reinterpret_cast<const uint8_t*>(get(uintptr_t(from))), get(bytes), get(each), get(stride), get(pitch)};
+        return {reinterpret_cast<const uint8_t*>(get(uintptr_t(from))), get(bytes), get(each),
+                get(stride), get(pitch)};
     }
 
     __device__ __forceinline__ const uint8_t* first_unit(int run) const {
-        return reinterpret_cast<const uint8_t*>(uintptr_t(from + unsigned(run * stride)) & ~uintptr_t(15));
+        return reinterpret_cast<const uint8_t*>(uintptr_t(from + unsigned(run * stride)) &
+                                                ~uintptr_t(15));
     }
 
     // A lane hands a run to the copy engine. `filled` expects the bytes.
@@ -27,8 +29,8 @@ struct Runs {
         if (left > 0) copy_bytes(to + run * pitch, first_unit(run), min(left, each), filled);
     }
 
-    // Eight lanes take a run, a cache line at a time, so that no sector is asked for twice. All runs
-    // must be whole.
+    // Eight lanes take a run, a cache line at a time, so that no sector is asked for twice. All
+    // runs must be whole.
     __device__ __forceinline__ void copy_by_lanes(uint8_t* to, Barrier& filled) const {
         constexpr int kLine = 128, kRunLanes = kLine / 16, kUnrolled = 5 * kLine;
 #pragma unroll 1

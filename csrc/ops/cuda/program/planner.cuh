@@ -31,9 +31,7 @@ __device__ __forceinline__ Job job_of(const Task& task, const Turn& turn, int wa
     job.size = int16_t(min(task.n_in - first, kChunk));
     job.input = int16_t(member * kChunk * (strip.is_quantized() ? 2 : 4));
     job.x = task.x.data + (task.x.is_published ? half : 0) + slot * task.n_in + first;
-    job.norm = task.squares ? task.squares + half + first
-               : task.norm  ? task.norm + first
-                            : nullptr;
+    job.norm = task.squares ? task.squares + half + first : task.norm ? task.norm + first : nullptr;
     job.piece = first_piece + group * turn.n_segments + segment;
     job.piece_step = sweep.n_groups * turn.n_segments;
     job.end_piece = first_piece + turn.n_pieces();
@@ -65,7 +63,8 @@ __device__ __forceinline__ int plan_product(const Task& task, int index, Plan& p
     const Job job = job_of(task, turn, min(lane, kMaxMultipliers - 1), first_piece, half);
     if (lane < kMaxMultipliers) plan.jobs[lane] = job;
 #pragma unroll 1
-    for (int i = task.strip_of(turn.side, 0); i <= task.strip_of(turn.side, task.n_slots - 1); ++i) {
+    for (int i = task.strip_of(turn.side, 0); i <= task.strip_of(turn.side, task.n_slots - 1);
+         ++i) {
         const Strip& strip = task.strips[i];
         plan.rows[i][lane] = strip.is_quantized()
                                  ? lane_rows<gemv::QuantizedRows>(strip, task.sweep.pitch)
@@ -77,7 +76,8 @@ __device__ __forceinline__ int plan_product(const Task& task, int index, Plan& p
 __device__ __forceinline__ void plan_delta_net(const Task& task, int round, Plan& plan) {
     DeltaArgs& args = shared().delta_nets[task.delta_net];
     const int lane = lane_index();
-    if (lane < kFinishers) plan.key_heads[lane] = args.heads.key_head(part_of(round, lane) / kHeadParts);
+    if (lane < kFinishers)
+        plan.key_heads[lane] = args.heads.key_head(part_of(round, lane) / kHeadParts);
     if (round > 0) return;
     if (lane == 0 && args.spans) {
         const DeltaArgs own = args.of_sequence(0);

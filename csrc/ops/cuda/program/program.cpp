@@ -52,7 +52,9 @@ private:
         const float* data;
         int size;
 
-        bool operator==(const Span& other) const { return data == other.data && size == other.size; }
+        bool operator==(const Span& other) const {
+            return data == other.data && size == other.size;
+        }
 
         bool meets(const Span& other) const {
             return data < other.data + other.size && other.data < data + size;
@@ -99,9 +101,9 @@ private:
                                 args.k.data == args.q.data + heads.key_width() &&
                                 args.v.data == args.k.data + heads.key_width();
         if (!is_covered || !is_whole() || program_.n_delta_nets == kMaxDeltaNets ||
-            !to_published(args.q, heads.channels()) ||
-            !to_published(args.v, width) || !to_published(args.net.z, width) ||
-            !to_published(args.g, heads.n_value) || !to_published(args.beta, heads.n_value))
+            !to_published(args.q, heads.channels()) || !to_published(args.v, width) ||
+            !to_published(args.net.z, width) || !to_published(args.g, heads.n_value) ||
+            !to_published(args.beta, heads.n_value))
             return false;
         Pass& pass = program_.passes[program_.n_passes++];
         pass.kind = Work::kDeltaNet, pass.delta_net = program_.n_delta_nets;
@@ -166,7 +168,7 @@ private:
         const ProductInput& input = product.input;
         auto pass = input.n_tokens == 1 ? partition(product, program_.resources) : std::nullopt;
         if (!pass) return false;
-        if (input.books) program_.books = input.books;
+        if (input.books.bytes > program_.books.bytes) program_.books = input.books;
         pass->x = x, pass->norm = input.norm, pass->eps = input.eps;
         program_.passes[program_.n_passes++] = *pass;
         return true;
@@ -201,9 +203,7 @@ private:
 
     // Whether this is all of the last result, if there is one. Only waiting for that keeps a pass
     // from overwriting what those before it still read.
-    bool follows(Span x) const {
-        return results_.empty() || x == last_;
-    }
+    bool follows(Span x) const { return results_.empty() || x == last_; }
 
     // Nothing, if it is neither all published nor all from before the program.
     std::optional<Source> find(Span span) const {

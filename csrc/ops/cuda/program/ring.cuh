@@ -3,8 +3,8 @@
 #pragma once
 
 #include "ops/cuda/barrier.cuh"
-#include "ops/cuda/program/pass.h"
 #include "ops/cuda/common.cuh"
+#include "ops/cuda/program/pass.h"
 
 namespace qn::cuda::program {
 

@@ -45,7 +45,8 @@ __device__ __forceinline__ void resolve(const Pass& pass, Task& task) {
     const int n_rows = max(min(share.n_rows - first_row, share.block_rows), 0);
     const int round_rows = share.sweep.round_rows;
     task.sweep = share.sweep, task.n_rows = n_rows, task.slot = is_routed ? slot : -1;
-    task.n_turns = quotient(max(n_rows, 1) + round_rows - 1, round_rows) * share.sweep.round_turns();
+    task.n_turns =
+        quotient(max(n_rows, 1) + round_rows - 1, round_rows) * share.sweep.round_turns();
     for (Strip& strip : task.strips) strip.data += int64_t(first_row) * strip.row_bytes;
     const int offset = share.offset + slot * pass.n_out + first_row;
     if (task.published) task.published += offset;
@@ -74,7 +75,7 @@ __device__ __forceinline__ void set_up(const Program& program, int warp) {
         if (warp == 0) shared().has_bulk_copy = has_bulk_copy, Meetings(program.resources).init();
         if constexpr (kHasCopyEngine) publish_to_copy_engine();
     }
-    if (program.books) copy_codebooks(program.books, &at<uint8_t>(&shared().books));
+    copy_codebooks(program.books, &at<uint8_t>(&shared().books));
     __syncthreads();
 }
 

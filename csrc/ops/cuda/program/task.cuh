@@ -30,8 +30,8 @@ struct Turn {
         first_row = round * sweep.round_rows;
         n_rows = min(task.n_rows - first_row, int(sweep.round_rows));
         const int tile_rows = task.strips[0].tile_rows;
-        n_units = quotient(n_rows + tile_rows - 1, tile_rows)
-                  << (task.kind == Work::kGated) >> log_sides;
+        n_units =
+            quotient(n_rows + tile_rows - 1, tile_rows) << (task.kind == Work::kGated) >> log_sides;
         first_column = slice * sweep.slice_columns;
         n_columns = min(task.n_columns() - first_column, int(sweep.slice_columns));
         n_segments = quotient(n_columns + sweep.segment_columns - 1, sweep.segment_columns);

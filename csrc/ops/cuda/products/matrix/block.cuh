@@ -45,7 +45,7 @@ public:
         if (token < kTokens) {
             offsets()[token % kCopyRows * kCopies + token / kCopyRows] = uint32_t(task.input / 8);
         }
-        if (job.books) copy_codebooks(job.books, books());
+        copy_codebooks(job.books, books());
         __syncthreads();
     }
 
@@ -77,6 +77,7 @@ public:
     __device__ __forceinline__ void multiply(bool last_pass, Sums<kTokens>& sums) {
         constexpr bool kTwoBuffers = F::kQuantized && n_buffers(kTokens, F::kPitch) == 2;
         const int lane = opaque(lane_index()) & (kWarp - 1);
+        const float scale = matrix_.scale_of(task_.expert);
 #pragma unroll 1
         for (int chunk = task_.first_chunk; chunk < task_.end_chunk; ++chunk) {
             const bool wraps = chunk + 1 == task_.end_chunk, more = !wraps || !last_pass;
@@ -109,7 +110,7 @@ public:
                     const uint8_t* row = upper_ + r * to_lower_;
                     const int skew = int(uintptr_t(row)) & (16 - F::kAlignment);
                     if (F::kQuantized) row = shared(staged_ + 8 * r * F::kPitch + skew);
-                    decode<F>(row, quarter, half, &at<Codebooks>(books()), r, a);
+                    decode<F>(row, quarter, half, &at<Codebooks>(books()), scale, r, a);
                 }
                 if (F::kQuantized && !kTwoBuffers && half == 1 && more) {
                     __syncwarp();

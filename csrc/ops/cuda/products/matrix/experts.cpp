@@ -41,9 +41,11 @@ void run_experts_hopper(const Mixture& m, const Dispatch& d, bool is_up, void* s
     const Gpu& gpu = current_gpu();
     const int slot_bytes = 2 * d.tile_tokens * ExpertJob::slot_depth(d.tile_tokens);
     // Decoding may read a word past the last row.
-    const int other_bytes = ExpertJob::kHeaderBytes + ExpertJob::kWarps * job.warp_room + 16;
+    const int other_bytes =
+        ExpertJob::kHeaderBytes + ExpertJob::kWarps * job.warp_room + 16 + m.input.books.bytes;
     job.n_slots =
         std::min((int(gpu.shared_bytes) - other_bytes) / slot_bytes, ExpertJob::kMaxSlots);
+    job.books = other_bytes + job.n_slots * slot_bytes - m.input.books.bytes;
     const Grid grid{unsigned(round_up(ceil_div(max_items, ExpertJob::kMaxItems), gpu.n_sms)),
                     32 * (ExpertJob::kWarps + ExpertJob::kMaxSlots),
                     size_t(other_bytes + job.n_slots * slot_bytes)};

@@ -21,10 +21,9 @@ struct alignas(16) Item {
     }
 };
 
-// Shared memory holds this, then the slots, then the warps' weights.
+// Shared memory holds this, the slots, the warps' weights and the codebooks.
 struct Header {
     Item items[ExpertJob::kMaxItems];
-    Codebooks books;
     Barrier filled[ExpertJob::kMaxSlots], drained[ExpertJob::kMaxSlots];
     float input_scale;
 };
@@ -144,11 +143,12 @@ public:
     }
 
     template <class F>
-    __device__ void decode_half(int quarter, int half, Weights& a) const {
+    __device__ void decode_half(int expert, int quarter, int half, Weights& a) const {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
             decode<F>(row<F>(r) + (skews_ >> 4 * r & (16 - F::kAlignment)), quarter, half,
-                      &header().books, r, a);
+                      &at<Codebooks>(dynamic_shared<uint8_t>() + job_.books),
+                      (r ? kind_.lower : kind_.upper).scale_of(expert), r, a);
         }
     }
 
@@ -227,8 +227,8 @@ struct SlotCursor {
 
 template <int kTokens, class F>
 __device__ __forceinline__ void run_pass(const ExpertJob& job, const ExpertJob::Kind& kind,
-                                         WeightStream& weights, SlotCursor& cursor, int n_tokens,
-                                         Sums<kTokens>& sums) {
+                                         WeightStream& weights, SlotCursor& cursor, int expert,
+                                         int n_tokens, Sums<kTokens>& sums) {
     constexpr int kHalves = ExpertJob::slot_depth(kTokens) / kStep;
 #pragma unroll 1
     for (int n_left = kind.upper.n_in; n_left > 0; n_left -= kChunk) {
@@ -238,7 +238,8 @@ __device__ __forceinline__ void run_pass(const ExpertJob& job, const ExpertJob::
             Weights a[kHalves];
 #pragma unroll
             for (int i = 0; i < kHalves; ++i)
-                weights.decode_half<F>(own_quarter<F>(lane_index(), n_left), half + i, a[i]);
+                weights.decode_half<F>(expert, own_quarter<F>(lane_index(), n_left), half + i,
+                                       a[i]);
 #pragma unroll
             for (Weights& operands : a) settle(operands);
             header().filled[cursor.index].wait(cursor.round);
@@ -325,7 +326,8 @@ __device__ __forceinline__ void run_items(const ExpertJob& job, int2 ends) {
             Sums<kTokens> sums = {};
             with_format(kind.upper.type, [&](auto format) {
                 if constexpr (decltype(format)::kQuantized)
-                    run_pass<kTokens, decltype(format)>(job, kind, weights, cursor, n_tokens, sums);
+                    run_pass<kTokens, decltype(format)>(job, kind, weights, cursor, item.expert,
+                                                        n_tokens, sums);
             });
             const int pass = item.first_pass + (turn & (kind.item_passes - 1));
             job.is_up ? store_hidden<kTokens>(job, item, pass, kind.upper.n_out, sums)
@@ -343,8 +345,7 @@ __global__ void __launch_bounds__((ExpertJob::kWarps + ExpertJob::kMaxSlots) * k
         header().filled[threadIdx.x].init(1);
         header().drained[threadIdx.x].init(ExpertJob::kWarps);
     }
-    if (job.mixture.input.books)
-        copy_codebooks(job.mixture.input.books, &at<uint8_t>(&header().books));
+    copy_codebooks(job.mixture.input.books, dynamic_shared<uint8_t>() + job.books);
     wait_for_inputs();
     if (threadIdx.x == blockDim.x - 1) header().input_scale = *job.dispatch.input_scale;
     const int2 ends = list_items(job);

@@ -13,7 +13,7 @@ struct ExpertJob {
     static constexpr int kWarps = 16, kPassRows = 16 * kWarps;
     static constexpr int kMaxItems = 128;  // of a block
     static constexpr int kMaxSlots = 4;    // for inputs, each with a warp that fills it
-    static constexpr int kHeaderBytes = 6 * 1024;
+    static constexpr int kHeaderBytes = 3 * 1024;
 
     // Of a warp's weights.
     static constexpr int n_buffers(int pitch) { return pitch <= 176 ? 3 : 2; }
@@ -34,6 +34,7 @@ struct ExpertJob {
     bool is_up;
     Kind kinds[2];
     int n_slots, warp_room;
+    int books;  // in shared memory
     Mixture mixture;
     Dispatch dispatch;
 };

@@ -89,7 +89,7 @@ struct Job {
     int tile_tokens;
     int n_passes;  // a block's, each over new rows
     int row_room;  // in shared memory, for the buffers of one row
-    const Codebooks* books;
+    Books books;
     Matrix matrices[4];
     Projection projection;
     Partition partition;
@@ -98,7 +98,7 @@ struct Job {
 
     // Two half chunks of inputs, the weights, two words for each token, and the codebooks.
     constexpr int shared_bytes() const {
-        return tile_tokens * (2 * kChunk + 8) + kBlockRows * row_room + 16 + codebook_bytes(books);
+        return tile_tokens * (2 * kChunk + 8) + kBlockRows * row_room + 16 + books.bytes;
     }
 };
 

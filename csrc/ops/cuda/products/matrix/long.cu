@@ -34,11 +34,11 @@ public:
     __device__ __forceinline__ WeightFeed(const Matrix& m, const Partition& s,
                                           const dense::Place& place, int room, int first_chunk)
         : matrix_(m), room_(room + (warp_index() * kLongWarpRows + lane_index() / 4) * m.pitch) {
-        first_ = m.row(0, place.upper_row()) + first_chunk * m.chunk_bytes;
+        first_ = m.row(place.upper_row()) + first_chunk * m.chunk_bytes;
 #pragma unroll
         for (int i = 0; i < 2 * kTiles; ++i) {
             const int row = place.upper_row() + i / 2 * (s.block_rows / kTiles) + i % 2;
-            offsets_[i] = int(m.row(0, row) - m.row(0, place.upper_row()));
+            offsets_[i] = int(m.row(row) - m.row(place.upper_row()));
         }
         if (!m.quantized || warp_index() * kLongWarpRows >= s.block_rows) return;
         fetch<format::Q8_0::kSpan>(m.span, m.pitch);
@@ -56,7 +56,7 @@ public:
                 const uint8_t* row = first_ + offsets_[i];
                 const int skew = int(uintptr_t(row)) & (16 - F::kAlignment);
                 if (F::kQuantized) row = staged(i, F::kPitch) + skew;
-                decode<F>(row, quarter, half, books, i % 2, a[i / 2]);
+                decode<F>(row, quarter, half, books, matrix_.scale, i % 2, a[i / 2]);
             }
             if (half == 0) return;
             first_ += F::kChunkBytes;
@@ -148,8 +148,8 @@ __global__ void __launch_bounds__(kThreads, 1)
                             place.first_row + warp_index() * kWarpRows < m.n_out;
 
     Shared& shared = *dynamic_shared<Shared>();
-    WeightFeed weights(m, s, place, sizeof(Shared) + codebook_bytes(p.input.books), first_chunk);
-    if (p.input.books) copy_codebooks(p.input.books, &at<uint8_t>(&shared + 1));
+    WeightFeed weights(m, s, place, sizeof(Shared) + p.input.books.bytes, first_chunk);
+    copy_codebooks(p.input.books, &at<uint8_t>(&shared + 1));
     wait_for_inputs();
     if (int(threadIdx.x) < n_tokens)
         cp_async<4>(shared.scales + threadIdx.x, s.scales + place.first_token + threadIdx.x);

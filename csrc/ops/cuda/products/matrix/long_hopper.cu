@@ -43,8 +43,8 @@ public:
 
     __device__ void start(const Matrix& matrix, const Pass& pass) {
         const int row = pass.first_row + warp_index() * kWarpRows + lane_index() / 4 * 2;
-        upper_ = matrix.row(0, row) + pass.first_chunk * matrix.chunk_bytes;
-        to_lower_ = matrix.row_bytes, n_rows_ = matrix.n_out - row;
+        upper_ = matrix.row(row) + pass.first_chunk * matrix.chunk_bytes;
+        to_lower_ = matrix.row_bytes, n_rows_ = matrix.n_out - row, scale_ = matrix.scale;
         n_left_ = matrix.n_in - pass.first_chunk * kChunk;
         with_format(matrix.type, [&](auto format) { fetch<decltype(format)>(0, 0); });
     }
@@ -62,12 +62,12 @@ public:
             for (int r = 0; r < 2; ++r) {
                 const int skew = int(uintptr_t(upper_ + r * to_lower_)) & (16 - F::kAlignment);
                 decode<F>(staged + 8 * r * F::kPitch + skew, own_quarter<F>(lane, n_left_), half,
-                          books_, r, a);
+                          books_, scale_, r, a);
             }
         } else {
             cp_async_wait(), __syncwarp();
 #pragma unroll
-            for (int r = 0; r < 2; ++r) decode<F>(piece<F>(r, lane), 0, 0, books_, r, a);
+            for (int r = 0; r < 2; ++r) decode<F>(piece<F>(r, lane), 0, 0, books_, 1, r, a);
             __syncwarp();
             if (half == 0 || !is_last_chunk) fetch<F>(half, 1 - half);
         }
@@ -112,6 +112,7 @@ private:
 
     uint8_t* room_;
     const Codebooks* books_;
+    float scale_ = 1;
     const uint8_t* upper_;  // the current chunk of this lane's first row
     int to_lower_, n_rows_, n_left_, buffer_ = 0;
 };
@@ -203,7 +204,7 @@ __global__ void __launch_bounds__(kThreads + kWarpgroup, 1)
     const int first = blockIdx.x * block_tiles, end = min(first + block_tiles, n_tiles);
     start_next_grid();
     if (threadIdx.x == 0) shared.inputs.init(kWarps);
-    if (p.input.books) copy_codebooks(p.input.books, &at<uint8_t>(&shared.books));
+    copy_codebooks(p.input.books, &at<uint8_t>(&shared.books));
     __syncthreads();
     if (warp_index() < kWarps) {
         claim_registers<232>();

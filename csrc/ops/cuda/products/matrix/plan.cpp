@@ -65,7 +65,7 @@ size_t long_shared_bytes(const Projection& p, int block_rows) {
     int pitch = 0;
     for (const Matrix& m : p.matrices) pitch = std::max(pitch, m.quantized ? m.pitch : 0);
     // Decoding may read a word past the last row.
-    return kLongInputBytes + codebook_bytes(p.input.books) + block_rows * pitch + 16;
+    return kLongInputBytes + p.input.books.bytes + block_rows * pitch + 16;
 }
 
 Partition::Partition(const Projection& p, void* workspace) {

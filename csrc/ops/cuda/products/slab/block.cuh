@@ -27,6 +27,7 @@ struct Run {
     float* out;
     Copies copies;
     int row_bytes;
+    float scale;
     int first_row, n_rows, first_chunk, n_chunks, n_in;
     ggml_type type;
     uint8_t log_teams, n_tokens, item;

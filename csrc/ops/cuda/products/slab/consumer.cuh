@@ -12,7 +12,7 @@ template <class F, bool = F::kQuantized>
 class Rows {
 public:
     __device__ __forceinline__ Rows(const Run& run, int lane, int size)
-        : quarter_(own_quarter<F>(lane, size)) {
+        : quarter_(own_quarter<F>(lane, size)), scale_(run.scale) {
         const Copies& copies = run.copies;
         const int row = run.row(run.own_team(), lane / 4), copy = row >> copies.log_rows;
         const int first = copy << copies.log_rows;
@@ -26,11 +26,12 @@ public:
 #pragma unroll
         for (int r = 0; r < 2; ++r)
             decode<F>(shared(slab + upper_ + r * to_lower_), quarter_, half,
-                      &at<Codebooks>(shared(kBooks)), r, a);
+                      &at<Codebooks>(shared(kBooks)), scale_, r, a);
     }
 
 private:
     const int quarter_;
+    const float scale_;
     int upper_, to_lower_;
 };
 

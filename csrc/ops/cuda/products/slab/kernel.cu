@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kGroups == 1 ? 512 : kThreads, 1)
         header().spent[lane_index()].init(kConsumers * kWarp);
         if constexpr (kHasCopyEngine) publish_to_copy_engine();
     }
-    if (job.input.books) copy_codebooks(job.input.books, shared(kBooks));
+    copy_codebooks(job.input.books, shared(kBooks));
     if (job.input.norm) {
         const int first = 32 * int(threadIdx.x);
         if (first < job.bundles[is_projection].matrices[0].n_in)

@@ -56,6 +56,7 @@ public:
         if (n_rows <= 0) return;
         Run& run = h.runs[__popc(below)];
         run.weights = m.row(h.items[index].expert, first_row) + slice * kConsumers * m.chunk_bytes;
+        run.scale = m.scale_of(h.items[index].expert);
         run.out = job.out.first.data + slice * job.out.stride + b.offsets[matrix] + first_row;
         run.copies = cut.copies[matrix], run.log_teams = cut.log_teams;
         run.type = m.type, run.row_bytes = m.row_bytes, run.n_in = m.n_in;

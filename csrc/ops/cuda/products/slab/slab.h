@@ -54,7 +54,7 @@ struct Bundle {
 
 // Shared memory holds a Header, the consumers' scratch, the codebooks, and the stages. A stage
 // holds each consumer's sums and then a slab.
-inline constexpr int kHeaderBytes = 2592, kScratchBytes = kConsumers * 560;
+inline constexpr int kHeaderBytes = 2720, kScratchBytes = kConsumers * 560;
 inline constexpr int kBooks = kHeaderBytes + kScratchBytes;
 constexpr int sum_bytes(int n_groups) { return kConsumers * n_groups * kGroup * kTileRows * 4; }
 
@@ -89,7 +89,7 @@ struct Job {
     // those items come first.
     Bundle bundles[2];
 
-    constexpr int stages() const { return kBooks + codebook_bytes(input.books); }
+    constexpr int stages() const { return kBooks + input.books.bytes; }
     // Whether each block makes the choices, a warp for each token, and so saves a kernel.
     constexpr bool chooses() const { return role == kExpertsUp && input.n_tokens <= kConsumers; }
 };

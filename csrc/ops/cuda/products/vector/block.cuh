@@ -43,7 +43,7 @@ struct Task {
 class Block {
 public:
     // A block-wide barrier.
-    __device__ __forceinline__ Block(const Layout& layout, const Codebooks* books)
+    __device__ __forceinline__ Block(const Layout& layout, const Books& books)
         : layout_(layout), warp_(uniform(warp_index())) {
         if constexpr (kHasCopyEngine) {
             if (layout.bulk && int(threadIdx.x) < layout.n_teams * layout.n_buffers) {
@@ -56,7 +56,7 @@ public:
         for (int i = layout.sums + 16 * int(threadIdx.x); i < layout.books; i += 16 * blockDim.x) {
             at<uint4>(shared(i)) = {};
         }
-        if (books) copy_codebooks(books, shared(layout.books));
+        copy_codebooks(books, shared(layout.books));
         __syncthreads();
     }
 
@@ -173,14 +173,15 @@ private:
             const int length = layout_.segment_chunks() * m.chunk_bytes, start = segment * length;
             const int bytes = max(n_rows, 0) * min(length, m.row_bytes - start);
             const uint8_t* from =
-                m.row(0, strip.first_row + row) + start + (is_sequel ? strip.sequel - m.data : 0);
+                m.row(strip.first_row + row) + start + (is_sequel ? strip.sequel - m.data : 0);
             const int skew = int(uintptr_t(from) % 16),
                       span = bytes > 0 ? (skew + bytes + 15) & -16 : 0;
             const int lap = quotient(tile, layout_.n_buffers),
                       place = tile - lap * layout_.n_buffers;
             const int to = strip.offset + place * s.tile_bytes() + copy * s.pitch;
-            const int64_t expert_bytes = m.expert_bytes;  // whole units, so the skew stays
-            from += expert_of(team) * expert_bytes;
+            const int64_t expert_bytes = m.expert_bytes, *const places = m.places;
+            const int expert = expert_of(team);
+            from += places ? places[expert] : expert * expert_bytes;  // the skew stays
             if constexpr (kHasCopyEngine) {
                 if (layout_.bulk) {
                     Buffer* const round = buffers() + place * layout_.n_teams;

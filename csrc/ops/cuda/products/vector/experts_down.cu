@@ -39,7 +39,8 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
         const Choice choice =
             h.choices ? read_choice(h.choices + token * n_slots + min(lane, n_slots - 1))
                       : fill_slots(m, scores, block.shortlist());
-        if (lane < n_slots) slot_weights[lane] = choice.value;
+        if (lane < n_slots)
+            slot_weights[lane] = choice.value * m.down[lane == m.n_used].scale_of(choice.expert);
         block.share_factors();
         return choice.expert;
     };

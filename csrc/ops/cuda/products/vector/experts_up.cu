@@ -51,11 +51,15 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     const Finisher finisher(block, strip_of(0).n_rows(), m.input, m.gate[0].n_in);
     float* const out = opaque_pointer(h.hidden + token * h.stride +
                                       slot * m.gate[Mixture::kRouted].n_out + first_row);
-    block.serve(strip_of, choose, [] {});
+    int expert = 0;
+    float2 scales;
+    block.serve(
+        strip_of, [&] { return expert = choose(); },
+        [&] { scales = make_float2(m.gate[kind].scale_of(expert), m.up[kind].scale_of(expert)); });
 #pragma unroll 1
     for (int row = lane_index(); row < finisher.n_rows; row += kWarp) {
         const float2 total = finisher.totals(row, up_sums + row);
-        out[row] = silu(total.x) * total.y;
+        out[row] = silu(scales.x * total.x) * (scales.y * total.y);
     }
 }
 

@@ -35,10 +35,9 @@ struct Layout {
 
     Tiling place(const Matrix& m, int n_rows);
     // Call it once all matrices are placed. There are n_sums sums of n_terms each.
-    void finish(int n_sums, int n_terms, const Codebooks* books, int weight_bytes);
+    void finish(int n_sums, int n_terms, const Books& books, int weight_bytes);
     // The same, for tiles that stream through as many buffers as fit in `room`, and at least two.
-    void finish_streaming(int n_sums, int n_terms, const Codebooks* books, int buffer_bytes,
-                          int room);
+    void finish_streaming(int n_sums, int n_terms, const Books& books, int buffer_bytes, int room);
 
     constexpr bool streams() const { return n_buffers < team_tiles; }
     constexpr int n_warps() const { return n_teams * team_warps; }

@@ -20,7 +20,8 @@ int strip_bytes(const Matrix& m, const Tiling& tiling, int n_rows) {
 
 // Whether their rows lie alike in shared memory.
 bool is_like(const Matrix& a, const Matrix& b) {
-    return a.type == b.type && a.expert_bytes == b.expert_bytes && (a.data - b.data) % 16 == 0;
+    return a.type == b.type && a.expert_bytes == b.expert_bytes && a.places == b.places &&
+           (a.data - b.data) % 16 == 0;
 }
 
 // A batch's blocks live for many tiles, as starting one takes longer than a tile does to arrive.
@@ -67,17 +68,17 @@ Tiling Layout::place(const Matrix& m, int n_rows) {
     return tiling;
 }
 
-void Layout::finish(int n_sums, int n_terms, const Codebooks* codebooks, int weight_bytes) {
+void Layout::finish(int n_sums, int n_terms, const Books& codebooks, int weight_bytes) {
     n_buffers = team_tiles;
     terms = round_up(n_terms, 8) + 4;
     sums = n_teams * team_tiles * 16;
     books = sums + (1 + n_sums) * terms * int(sizeof(float));
-    scratch = books + codebook_bytes(codebooks);
+    scratch = books + codebooks.bytes;
     weights = scratch + n_warps() * warp_chunks * chunk_scratch;
     bytes = weights + weight_bytes + 16;  // the decoders read a word past a row
 }
 
-void Layout::finish_streaming(int n_sums, int n_terms, const Codebooks* codebooks, int buffer_bytes,
+void Layout::finish_streaming(int n_sums, int n_terms, const Books& codebooks, int buffer_bytes,
                               int room) {
     finish(n_sums, n_terms, codebooks, 0);
     constexpr int kMaxBuffers = 16;  // each needs a thread to set up its barriers
@@ -131,7 +132,7 @@ ExpertPlan ExpertPlan::up(const Mixture& m) {
     // Three streaming blocks share a multiprocessor.
     const int slot_blocks =
         (streams ? 3 : 1) * current_gpu().n_sms / (m.n_slots() * m.input.n_tokens);
-    const int n_teams = !are_alike || (!streams && slot_blocks && routed.has_codebook) ? 2 : 1;
+    const int n_teams = !are_alike || (!streams && slot_blocks && routed.book_bytes) ? 2 : 1;
     const int most_tiles = streams ? kMaxStreamedRows / 2 / tile : slot_blocks ? 4 : 2;
     int n_rows = tile * std::min(ceil_div(slot_tiles, std::max(slot_blocks, 1)), most_tiles);
     for (int n_warps = even_warps(n_chunks, std::min(kMaxWarps / n_teams, 16));;) {

@@ -25,6 +25,7 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     const int row = lane_index();
     const bool has_first = row < finisher.n_rows, has_second = row + kWarp < finisher.n_rows;
     float* const out = opaque_pointer(p.y[token] + p.offsets[which] + first_row + row);
+    const float scale = uniform(strip.matrix.scale);
     float2 residuals = {};
     block.serve(strip, [&] {
         wait_for_inputs();
@@ -32,8 +33,8 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
         if (p.residual.data && has_second) residuals.y = p.residual[token][first_row + row + kWarp];
     });
     const float2 total = finisher.totals(has_first ? row : 0, has_second ? row + kWarp : 0);
-    if (has_first) out[0] = residuals.x + total.x;
-    if (has_second) out[kWarp] = residuals.y + total.y;
+    if (has_first) out[0] = residuals.x + scale * total.x;
+    if (has_second) out[kWarp] = residuals.y + scale * total.y;
 }
 
 }  // namespace

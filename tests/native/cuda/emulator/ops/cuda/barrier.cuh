@@ -19,7 +19,8 @@ public:
     }
 
     void arrive_for(int n_arrivals) {
-        if (n_arrivals < 1 || n_arrivals >= int(n_missing_)) emulator::fail("too many arrive at once");
+        if (n_arrivals < 1 || n_arrivals >= int(n_missing_))
+            emulator::fail("too many arrive at once");
         n_missing_ -= n_arrivals;
     }
 

@@ -65,7 +65,7 @@ std::vector<float> run(cpu::Isa isa, const Lower& lower, Tensor all, int first, 
     x->data = row(all, first);
     Tensor y = lower(b, tier, x);
 
-    void* workspace = pool.allocate(b.needs().at(&device).workspace_bytes);
+    void* workspace = pool.allocate(b.needs(device).workspace_bytes);
     for (const Builder::Node& node : b.nodes()) {
         Tensor t = node.tensor;
         t->data = t->view_src ? static_cast<char*>(t->view_src->data) + t->view_offs
@@ -141,9 +141,9 @@ QN_TEST(experts_leave_out_those_in_a_cache) {
             return y;
         };
         const std::vector<float> all = without({0, 0, 0, 0, 0}), some = without({0, 1, 0, 1, 0});
-        std::vector<double> others(all.size());
-        std::transform(all.begin(), all.end(), some.begin(), others.begin(), std::minus<double>());
-        expect_close(without({1, 0, 1, 0, 1}), others, 1e-4, "two parts make the whole");
+        std::vector<float> both = without({1, 0, 1, 0, 1});
+        std::transform(both.begin(), both.end(), some.begin(), both.begin(), std::plus<>());
+        expect_close(both, {all.begin(), all.end()}, 1e-5, "two parts make the whole");
         expect(without({1, 1, 1, 1, 1}) == std::vector<float>(all.size()) && some != all,
                "those in the cache add nothing");
     }

@@ -15,15 +15,14 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_6
 endif()
 
 if(QN_CUDA)
-    add_library(qn_gpu_harness OBJECT EXCLUDE_FROM_ALL
-        harness.cpp ${kernels}/launch.cpp ${kernels}/probe.cu)
+    add_library(qn_gpu_harness OBJECT EXCLUDE_FROM_ALL harness.cpp)
     target_include_directories(qn_gpu_harness PUBLIC .)
-    target_link_libraries(qn_gpu_harness PUBLIC qn_options qn_ggml CUDA::cudart_static)
+    target_link_libraries(qn_gpu_harness PUBLIC qn_core)
 endif()
 
 # qn_cuda_test(NAME TESTS files... KERNELS files... HOPPER_KERNELS files...) makes emulated_NAME,
 # which ctest runs, and gpu_NAME, which is built on request.
-# Kernels are relative to csrc/ops/cuda.
+# The kernels, relative to csrc/ops/cuda, are those that the emulator needs.
 function(qn_cuda_test name)
     cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "TESTS;KERNELS;HOPPER_KERNELS")
     list(TRANSFORM arg_TESTS PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
@@ -46,11 +45,8 @@ function(qn_cuda_test name)
         endif()
     endif()
     if(QN_CUDA)
-        add_executable(gpu_${name} EXCLUDE_FROM_ALL ${arg_TESTS} ${arg_KERNELS})
+        add_executable(gpu_${name} EXCLUDE_FROM_ALL ${arg_TESTS})
         target_link_libraries(gpu_${name} PRIVATE qn_gpu_harness)
-        if(arg_HOPPER_KERNELS)
-            qn_hopper_sources(gpu_${name} ${arg_HOPPER_KERNELS})
-        endif()
     endif()
 endfunction()
 

@@ -156,9 +156,14 @@ void Sequence::reserve(int n_more, bool with_record) {
         records_.push_back(
             allocate(*device, n_layers * layout_.delta.record_size() * sizeof(float), false));
     }
-    for (int group = 0; group < int(pages_.size()); ++group) {
-        if (n_more > 0) make_writable(group, length_ + n_more);
-        move_pages(group, false);
+    try {
+        for (int group = 0; group < int(pages_.size()); ++group) {
+            if (n_more > 0) make_writable(group, length_ + n_more);
+            move_pages(group, false);
+        }
+    } catch (...) {
+        keep_pages_for(n_claimed_);  // or it would hold all the memory that there was
+        throw;
     }
     n_claimed_ = std::max(n_claimed_, length_ + n_more);
 }
@@ -181,9 +186,12 @@ void Sequence::clear() {
 
 void Sequence::resize(int length) {
     if (length > length_) reserve(length - length_);
-    length_ = n_claimed_ = length;
+    keep_pages_for(length_ = n_claimed_ = length);
+}
+
+void Sequence::keep_pages_for(int n_tokens) {
     for (size_t i = 0; i < pages_.size(); ++i) {
-        const int n_pages = ceil_div(length, kPageTokens);
+        const int n_pages = ceil_div(n_tokens, kPageTokens);
         release(pages_[i], layout_.kv_groups[i].is_paged ? n_pages : std::min(n_pages, 1));
     }
 }

@@ -72,6 +72,7 @@ private:
     Allocation allocate(const Device& device, size_t bytes, bool is_parked, int n_together = 1);
     std::vector<Allocation> copy_states(const Sequence& source, bool is_parked);
     void allocate_states();
+    void keep_pages_for(int n_tokens);
     void move_pages(int group, bool to_ram);
     std::shared_ptr<Page> new_page(int group, int capacity);
     void make_writable(int group, int end);

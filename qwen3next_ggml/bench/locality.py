@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .. import _native
 from ..model import Model
 
-EXPONENTS = {"none": 0.0, "low": 1.25, "high": 1.9}
+EXPONENTS = {"none": 0.0, "low": 1.45, "high": 2.0}
 SETTLING_TOKENS = 384  # after which a cache holds what the text uses
 LRU_SHARE = 1 / 4
 

@@ -72,7 +72,8 @@ def best_from(
     trials = _Trials(engine)
     best = _climb(trials, [start for some in starts.values() for start in some], axes)
     ends = {case: [best[start] for start in some] for case, some in starts.items()}
-    trials.compare([(a, b) for a, *others in ends.values() for b in others], "moe_cache_mib")
+    if pairs := [(first, other) for first, *others in ends.values() for other in others]:
+        trials.compare(pairs, "moe_cache_mib")
     return {
         case: min(some, key=trials.time) if some[1:] else some[0] for case, some in ends.items()
     }

@@ -7,7 +7,6 @@ import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 import qwen3next_ggml as qn
@@ -120,11 +119,12 @@ def test_a_session_outlives_other_sessions_and_models(servers, light_path, model
         assert_close(first, session.eval(tokens[5:]), fresh_logits(model, tokens))
 
 
-def test_threads_share_the_servers(servers, light_path):
+def test_threads_share_the_servers(servers, light_path, model):
     tokens = random_tokens(12)
-    with split(light_path, servers) as model, ThreadPoolExecutor(3) as pool:
-        runs = list(pool.map(lambda _: logits_of(model, tokens, 1), range(9)))
-    assert all(np.array_equal(run, runs[0]) for run in runs)
+    expected = logits_of(model, tokens)
+    with split(light_path, servers) as remote, ThreadPoolExecutor(3) as pool:
+        for run in pool.map(lambda _: logits_of(remote, tokens, 1), range(9)):
+            assert_close(remote, run, expected)
 
 
 # ---- Servers that cannot serve ----

@@ -100,6 +100,22 @@ def test_the_peer_keeps_as_few_experts_in_ram_as_fit():
     ]
 
 
+@pytest.mark.parametrize("cache_speed", [90, 150])
+def test_the_peer_spends_our_memory_on_its_cache_if_that_is_faster(cache_speed):
+    def speed(case):
+        if not case.moe_cache_mib:
+            return 100 * (case.n_cpu_moe >= 30)
+        return (case.moe_cache_mib < 17_900) * (
+            cache_speed + 10 * min(case.moe_cache_cpu_share, 0.5)
+        )
+
+    ours = replace(GPU, n_cpu_moe=48, moe_cache_mib=18_000, expert_mib=48_000)
+    rows, _ = contest(speed, ours)
+    expected = (48, 17_488) if cache_speed > 100 else (30, 0)
+    assert {(row["n_cpu_moe"], row["moe_cache_mib"]) for row in rows[::2]} == {expected}
+    assert ("--moe-cache-cpu-share 0.5" in rows[1]["peer_settings"]) == (cache_speed > 100)
+
+
 def test_the_search_climbs_past_settings_that_fail():
     engine = FakeEngine("B", lambda case: case.n_ubatch * (case.n_ubatch <= 1024))
     start = replace(PROMPT, n_ubatch=4096)

@@ -81,6 +81,7 @@ def test_unusable_input(generate, flags, words):
 
 def test_a_model_from_the_hub(light_path, monkeypatch, capsys):
     monkeypatch.setattr(qn, "download", {"u/r:F32": light_path}.__getitem__, raising=False)
+    monkeypatch.setattr("qwen3next_ggml.gguf.hub.download_draft", {"u/r:F32": None}.__getitem__)
     assert main(["generate", "-hf", "u/r:F32", "-p", "a", "-n", "1"]) == 0
     assert "reply: 1 token" in capsys.readouterr().err
 

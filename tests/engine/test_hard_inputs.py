@@ -21,8 +21,8 @@ class NarrowValues(Shapes):
     def value_width(self):
         return super().value_width // 2
 
-    def _delta_net(self):
-        return super()._delta_net() | {"ssm_norm.weight": (self.state_width // 2,)}
+    def _delta_net(self, gates_apart):
+        return super()._delta_net(gates_apart) | {"ssm_norm.weight": (self.state_width // 2,)}
 
 
 def scaled(name, factor):

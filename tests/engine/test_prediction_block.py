@@ -164,7 +164,8 @@ def test_fitting_counts_the_blocks_cache_and_does_without_if_it_must(tmp_path, c
     draft = predicting()
     whole = draft.write(tmp_path / "m.gguf")
     trunk, separate = split(tmp_path, draft)
-    # A server on the CPU offers all of the RAM. A token takes 512 bytes in each attention layer.
+    # A server on the CPU offers all of the RAM. A token takes 512 bytes in each attention layer,
+    # and as much for a copy of one.
     (ram,) = (device.total_bytes for device in qn.devices() if device.name == "cpu")
 
     def fits(path, share_of_ram, **options):
@@ -175,9 +176,9 @@ def test_fitting_counts_the_blocks_cache_and_does_without_if_it_must(tmp_path, c
 
     with rpc_server() as (server, _):
         assert fits(whole, 0.3) and not caplog.messages
-        assert not fits(whole, 0.6) and "fits the GPU only without it" in caplog.text
+        assert not fits(whole, 0.4) and "fits the GPU only without it" in caplog.text
         with pytest.raises(qn.DeviceError, match="too little memory"):
-            fits(trunk, 0.6, draft_path=separate.write(tmp_path / "mtp.gguf"))
+            fits(trunk, 0.4, draft_path=separate.write(tmp_path / "mtp.gguf"))
 
 
 def test_the_trained_block_loads(agent_path):

@@ -116,7 +116,8 @@ class Model(TextSource):
             context, self.info.n_ctx_train, given_ctx, n_ubatch, type_k, type_v
         )
         self._limits = self._limits_for(self._options)
-        self._drafts = choice.settings(self.info, budgets.step_costs(self.info, kernels), self.path)
+        costs = budgets.step_costs(self.info, kernels, self.n_threads)
+        self._drafts = choice.settings(self.info, costs, self.path)
         super().__init__(
             Prompter(self._native),
             sampling.defaults(self._native.metadata),

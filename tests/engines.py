@@ -74,6 +74,14 @@ def accuracy_bound(peer_error, device):
     return 1.5 * peer_error + (0.001 if device == "cpu" else 0.003)
 
 
+def row_bound(device):
+    """The same for every single row, with exact weights.
+
+    A GPU multiplies in halves, and the worst of many rows errs several times as much as their mean.
+    """
+    return accuracy_bound(0, device) if device == "cpu" else 0.02
+
+
 def peer_logits(path, tokens, options=ON_CPU, size=None):
     return Peer(path, options).logits(cut(tokens, size))
 

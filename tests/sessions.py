@@ -5,7 +5,7 @@ import numpy as np
 from qwen3next_ggml import _native
 from qwen3next_ggml.selftest.reference import log_softmax
 
-from .engines import accuracy_bound
+from .engines import row_bound
 
 
 def user(content):
@@ -22,9 +22,9 @@ def fresh_logits(model, tokens, **options):
 
 
 def assert_close(model, logits, expected):
-    """Every row of two runs agrees within what the accuracy bound allows for exact weights."""
+    """Every row of two runs agrees but for rounding."""
     ours, theirs = log_softmax(np.array([logits, expected], np.float64))
-    errors, bound = np.abs(ours - theirs).mean(axis=-1), accuracy_bound(0, model.info.devices)
+    errors, bound = np.abs(ours - theirs).mean(axis=-1), row_bound(model.info.devices)
     assert errors.max() <= bound, f"over {bound}; by row: {errors.round(4)}"
 
 
@@ -41,7 +41,7 @@ def assert_replies_match(model, prompts, replies):
             rows = session.eval([*prompt, *reply.tokens[:-1]], logits="all")[len(prompt) - 1 :]
         for row, seen in zip(log_softmax(rows.astype(np.float64)), reply.logprobs, strict=True):
             errors = [abs(row[each.token] - each.logprob) for each in (seen, *seen.top)]
-            assert np.mean(errors) <= accuracy_bound(0, model.info.devices)
+            assert np.mean(errors) <= row_bound(model.info.devices), errors
 
 
 def record_steps(monkeypatch):

@@ -257,6 +257,8 @@ typedef struct {
     bool is_tentative;
     int32_t n_predicted; /* drafts that the prediction block adds to a lone token */
     int32_t n_imposed;   /* for benchmarks, how many drafts count as right; otherwise -1 */
+    /* Unless 0, the block need only choose among this many of the first tokens. */
+    int32_t n_draft_vocab;
 } qn_span;
 
 typedef struct {

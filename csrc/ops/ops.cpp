@@ -152,6 +152,11 @@ Tensor Ops::candidates(const Candidates& op) {
     return offer(tuned(device), "candidates", device, &Tier::candidates, op);
 }
 
+Tensor Ops::deliver(Tensor x) {
+    if (!x) return nullptr;
+    return keep(tuned(builder_.device_of(x)) ? placer_.fetch(cpu_device(), x) : x);
+}
+
 Tensor Ops::take_rows(Tensor x, const RowList& rows) {
     if (rows.empty()) return nullptr;
     if (int64_t(rows.size()) == x->ne[1]) return x;

@@ -83,6 +83,10 @@ public:
     // Null where the device has no such op.
     Tensor candidates(const Candidates& op);
 
+    // Where a GPU's tuned tier runs the step, a copy in RAM that the graph makes. That saves a call
+    // to the GPU afterwards. Elsewhere, and for null, x itself.
+    Tensor deliver(Tensor x);
+
     // Null for no rows.
     Tensor take_rows(Tensor x, const RowList& rows);
 

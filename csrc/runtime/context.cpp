@@ -141,6 +141,8 @@ void Context::add_predictions(const std::vector<SpanRequest>& spans, std::vector
         if (spans[i].span.n_predicted == 0) continue;
         drafting.push_back(
             {members[i].sequence, members[i].tokens, QN_LOGITS_LAST, false, &greedy});
+        if (spans[i].span.n_draft_vocab > 0)
+            drafting.back().n_head_rows = spans[i].span.n_draft_vocab;
         owners.push_back(i);
     }
     while (!drafting.empty()) {

@@ -6,13 +6,15 @@ namespace qn {
 
 Logits::Nodes Logits::add_nodes(Ops& ops, Tensor logits, int n_candidates) {
     if (!logits) return {};
-    keep(logits);
     require(n_candidates <= Candidates::kMaxCount, "A step finds up to ", Candidates::kMaxCount,
             " candidates, not ", n_candidates, '.');
-    if (n_candidates <= 0) return {logits};
+    if (n_candidates <= 0) return {logits->ne[1] == 1 ? ops.deliver(logits) : keep(logits)};
     const int count = std::min(n_candidates, int(logits->ne[0]));
     Tensor summary = ops.candidates({logits, &requests_, count});
-    return {logits, summary ? keep(summary) : nullptr, count};
+    // The bins of many rows, which few samplers need, would take longer than a call.
+    constexpr int kFewRows = kShortSpan;
+    if (summary) summary = logits->ne[1] <= kFewRows ? ops.deliver(summary) : keep(summary);
+    return {keep(logits), summary, count};
 }
 
 void Logits::begin(const Nodes& nodes, int n_rows, std::vector<DrawRequest> requests) {

@@ -32,6 +32,14 @@ void rms_norm(float* x, const std::vector<float>& weight, float eps) {
     for (i = 0; i < weight.size(); ++i) x[i] *= scale * weight[i];
 }
 
+Tensor first_rows(Builder& builder, Tensor matrix, int count) {
+    if (count >= matrix->ne[1]) return matrix;
+    const DeviceBytes bytes{matrix->buffer, row<char>(matrix), ggml_nbytes(matrix)};
+    Tensor part = tensor_at(builder.ctx(), bytes, 0, matrix->type, {matrix->ne[0], count});
+    part->extra = matrix->extra;
+    return set_scales(part, scales_of(matrix));
+}
+
 }  // namespace
 
 Passes::Passes(const Model& model, ExpertCache& experts, Engine& engine, Pool& pool)
@@ -56,7 +64,7 @@ void Passes::lay_out(Kind kind, std::vector<Member>& members) {
     });
     step_.spans.clear(), tokens_.clear(), logits_rows_.clear(), hidden_rows_.clear(),
         draws_.clear();
-    n_candidates_ = 0;
+    n_candidates_ = n_head_rows_ = 0;
     for (Member* member : members_) {
         const int first = int(tokens_.size()), count = int(member->tokens.size()),
                   end = first + count;
@@ -66,6 +74,7 @@ void Passes::lay_out(Kind kind, std::vector<Member>& members) {
         tokens_.insert(tokens_.end(), member->tokens.begin(), member->tokens.end());
         if (kind == Kind::commit) continue;
 
+        n_head_rows_ = std::max(n_head_rows_, member->n_head_rows);
         member->first_logits = int(logits_rows_.size());
         const int n_logits =
             member->logits == QN_LOGITS_ALL ? count : member->logits == QN_LOGITS_LAST;
@@ -119,30 +128,31 @@ void Passes::describe(Kind kind, Builder& builder, Ops& ops, GraphCache::Entry& 
         }
         return;
     }
-    Tensor embedded = embeddings(builder, kind == Kind::predict), logits = nullptr;
+    Tensor embedded = embeddings(builder, kind == Kind::predict), hidden = nullptr, logits = nullptr;
     if (kind == Kind::predict) {
         Tensor input = prediction_input(ops, embedded, nullptr, carried(builder), weights);
-        entry.hidden = keep(qn::predict(ops, input, *block, *layout().prediction));
-        logits = head(ops, entry.hidden, block->head_norm, block->head);
+        hidden = qn::predict(ops, input, *block, *layout().prediction);
+        logits = head(ops, hidden, block->head_norm, first_rows(builder, block->head, n_head_rows_));
     } else {
         Tensor x = trunk(ops, embedded, weights, layout(), block ? all_rows_ : logits_rows_);
         if (block) {
             if (block->embedding != weights.embedding) embedded = embeddings(builder, true);
             Tensor input = prediction_input(ops, embedded, x, carried(builder), weights);
             remember(ops, input, *block, *layout().prediction);
-            entry.hidden = keep(ops.take_rows(x, hidden_rows_));
+            hidden = ops.take_rows(x, hidden_rows_);
             x = ops.take_rows(x, logits_rows_);
         }
         if (x) logits = head(ops, x, weights.output_norm, weights.output);
     }
     entry.logits = logits_.add_nodes(ops, logits, n_candidates_);
+    entry.hidden = ops.deliver(hidden);
 }
 
 // ---- Finding its graph ----
 
 GraphCache::Key Passes::shape(Kind kind) const {
     GraphCache::Key key{int(kind), mode_, int64_t(intptr_t(&layout())),
-                        int64_t(logits_rows_.size()), n_candidates_};
+                        int64_t(logits_rows_.size()), n_candidates_, n_head_rows_};
     for (const SpanSet& set : step_.sets()) {
         if (kind == Kind::commit) {
             key.push_back(set.n_spans);
@@ -178,7 +188,7 @@ GraphCache::Key Passes::addresses(Kind kind) const {
 // ggml aborts when a graph outgrows its room, so this bounds the longest lowering of each op.
 size_t Passes::max_nodes() const {
     const Config& config = model_.config();
-    size_t layer = 128 + 2 * config.n_expert_used;
+    size_t layer = 160 + 2 * config.n_expert_used;
     for (const Span& span : step_.spans) {
         if (binds_spans_)
             layer += 96 + 4 * config.conv_kernel + portable::max_delta_rule_nodes(1, span.n_tokens);

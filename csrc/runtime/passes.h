@@ -1,6 +1,8 @@
 // The three graphs that advance sequences, each built when a step's shape is new.
 #pragma once
 
+#include <climits>
+
 #include "runtime/expert_cache.h"
 #include "runtime/graph_cache.h"
 #include "sampling/sampler.h"
@@ -15,8 +17,9 @@ struct Member {
     bool is_tentative = false;
     const Sampler* sampler = nullptr;  // that will choose from its logits
 
-    // For predict(): how far past the sequence's end the token lies, and the hidden state before
-    // it.
+    // For predict(): how many of the first tokens need logits, how far past the sequence's end the
+    // token lies, and the hidden state before it.
+    int n_head_rows = INT_MAX;
     int n_ahead = 0;
     std::vector<float> hidden{};
 
@@ -77,7 +80,7 @@ private:
     std::vector<int32_t> tokens_;
     RowList all_rows_, logits_rows_, hidden_rows_;
     std::vector<DrawRequest> draws_;
-    int n_candidates_ = 0;
+    int n_candidates_ = 0, n_head_rows_ = 0;
     Buffer hidden_;
 };
 

@@ -14,7 +14,7 @@ using LastUses = std::unordered_map<Tensor, size_t>;
 // Back ends fuse nodes by the counts of their uses, which only a graph built through its sources
 // has. So the segment's nodes are copied, with leaves standing in for whatever lies before it.
 void build_graph(Segment& segment, const Builder& builder, const LastUses& last_uses) {
-    const size_t room = (segment.end - segment.first) * (GGML_MAX_SRC + 2);
+    const size_t room = (segment.end - segment.first + 1) * (GGML_MAX_SRC + 2);
     segment.ctx = make_context(room, room);
     segment.graph = ggml_new_graph_custom(segment.ctx.get(), room, /*grads=*/false);
 
@@ -40,6 +40,12 @@ void build_graph(Segment& segment, const Builder& builder, const LastUses& last_
         if (use != last_uses.end() && use->second >= segment.end) ggml_set_output(copy);
         ggml_build_forward_expand(segment.graph, copy);
     }
+    // CUDA's fusion of a router looks at the node after its pattern, even if there is none.
+    Tensor last = builder.nodes()[segment.end - 1].tensor;
+    copies.erase(last);
+    Tensor nothing = ggml_transpose(segment.ctx.get(), stand_in(last));
+    nothing->buffer = last->buffer;
+    ggml_build_forward_expand(segment.graph, nothing);
 }
 
 }  // namespace

@@ -73,7 +73,7 @@ def _piece_tokens(info: ModelInfo, n_ubatch: int) -> int:
     return max(round(GPU_PIECE_WORK / info.weight_bytes_per_token / 128), 1) * 128
 
 
-def step_costs(info: ModelInfo, kernels: str) -> Costs:
+def step_costs(info: ModelInfo, kernels: str, n_threads: int) -> Costs:
     """Further rows cost their arithmetic, and the experts that the first did not choose."""
     experts = info.expert_bytes_per_token / info.weight_bytes_per_token
     prediction = info.draft_bytes / info.weight_bytes_per_token
@@ -83,5 +83,7 @@ def step_costs(info: ModelInfo, kernels: str) -> Costs:
         in_ram = 10 * experts * max(share, 0) / (2 if info.moe_cache_bytes else 1)
         return Costs(0.05, 0.05 + 0.85 * in_ram / (1 + in_ram), prediction / (1 + in_ram))
     if kernels == "auto" and info.devices.startswith("cuda"):
-        return Costs(0.3, 0.03 + 0.5 * experts, 0.02 + prediction)
-    return Costs(0.05, 0.1 + 0.8 * experts, 0.02 + prediction)
+        return Costs(0.2 + 1.2 * experts, 0.03 + 0.8 * experts, 0.02 + prediction)
+    # A few cores with AVX2 are bound by arithmetic from the second row on.
+    row = max(0.1, 0.5 / n_threads if info.n_gpu_layers < info.n_layer else 0)
+    return Costs(0.05, row + 0.8 * experts, 0.02 + prediction)

@@ -62,7 +62,7 @@ class Completion(Request):
             self._drafter.note(self._n_right, self._round.n_drafts)
             if is_owners_step or generation.may_run_ahead:
                 drafts = self._drafter.propose(min(room, self._last - end - 1), n_decoding)
-        guesses, n_predicted, n_imposed = drafts
+        guesses, n_predicted, n_imposed, n_vocab = drafts
         tentative = bool(guesses or n_predicted)
         samples = not (tentative and generation.is_guided)
         sampler = generation.sampler
@@ -75,6 +75,7 @@ class Completion(Request):
             tentative,
             n_predicted,
             n_imposed,
+            n_vocab,
         )
 
     def land(self, position: int, span: Span, result: SpanResult, context: Context) -> None:

@@ -24,6 +24,10 @@ MEMORY = 0.9  # the weight that a round of drafts leaves to those before it
 FIRST_PAUSE, LONGEST_PAUSE = 32, 256  # steps until a block that guessed badly gets another try
 IMPOSED_DRAFTS = 3
 
+# Most of a draft's time goes to the output matrix, and a vocabulary lists common tokens first. So
+# the block reads only as many rows as all but RARE_TOKENS of the last RECENT_TOKENS lie in.
+VOCAB_STEP, RECENT_TOKENS, RARE_TOKENS = 1 << 15, 256, 2
+
 
 class Costs(NamedTuple):
     """As fractions of a lone token's step."""
@@ -80,6 +84,7 @@ class Drafts(NamedTuple):
     tokens: list[int]  # from the context
     n_predicted: int = 0
     n_imposed: int = -1
+    n_vocab: int = 0  # of the first tokens, which the block chooses from; or all
 
 
 NO_DRAFTS = Drafts([])
@@ -113,6 +118,7 @@ class Drafter:
         self._unchecked: tuple[_Acceptance, int, int] | None = None  # a guess not worth its row
         self._pause, self._paused = FIRST_PAUSE, 0
         self._prompt = self._reply = ""
+        self._luck = 0.0
         self._random = random.Random(0) if settings.imposed_length else None
 
     def propose(self, room: int, n_sequences: int) -> Drafts:
@@ -130,7 +136,7 @@ class Drafter:
             self._paused = 0 if count else self._paused + 1
             if self._paused > self._pause:
                 count, self._paused, self._pause = 1, 0, min(2 * self._pause, LONGEST_PAUSE)
-            self._source, drafts = self._block, Drafts([], count)
+            self._source, drafts = self._block, self._predicted(count)
         if settings.from_context and (match := self._find_match()):
             start, acceptance = match
             found = _best(settings.costs, acceptance.percent, most, n_sequences, False)
@@ -148,6 +154,12 @@ class Drafter:
             acceptance, position, guess = self._unchecked
             acceptance.note(self._tokens[position : position + 1] == [guess], 1)
         self._source = self._unchecked = None
+
+    def _predicted(self, count: int) -> Drafts:
+        if not count or len(self._tokens) < RECENT_TOKENS:
+            return Drafts([], count)
+        common = sorted(self._tokens[-RECENT_TOKENS:])[-1 - RARE_TOKENS]
+        return Drafts([], count, n_vocab=(common // VOCAB_STEP + 1) * VOCAB_STEP)
 
     def _find_match(self) -> tuple[int, _Acceptance] | None:
         """Where the text goes on after the last earlier copy of its end.
@@ -178,9 +190,11 @@ class Drafter:
         settings = self._settings
         most = settings.most or IMPOSED_DRAFTS
         chance, count = _chance_for(settings.imposed_length, most), min(most, room)
-        n_right = next((i for i in range(count) if generator.random() >= chance), count)
+        # Steps of the golden ratio fill [0, 1) evenly, so even a short reply has the imposed mean.
+        self._luck = (self._luck + (5**0.5 - 1) / 2) % 1
+        n_right = sum(self._luck < chance**n for n in range(1, count + 1))
         if settings.from_block:
-            return Drafts([], count, n_right)
+            return self._predicted(count)._replace(n_imposed=n_right)
         # Drafts that differ from each other choose as many experts as real ones do.
         match = self._find_match()
         start = match[0] if match else generator.randrange(len(self._tokens))

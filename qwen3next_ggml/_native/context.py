@@ -50,6 +50,7 @@ class Span(NamedTuple):
     is_tentative: bool = False
     n_predicted: int = 0
     n_imposed: int = -1
+    n_draft_vocab: int = 0
 
 
 class SpanResult(Protocol):
@@ -143,11 +144,9 @@ class Context(Handle):
         if results is None:
             results = self.new_results(len(spans))
         structs, all_tokens = [], []
-        for sequence, tokens, logits, sampler, samples, tentative, predicted, imposed in spans:
+        for sequence, tokens, logits, sampler, *others in spans:
             chooser = sampler._pointer if sampler else ffi.NULL
-            structs.append(
-                (sequence[0], len(tokens), logits, chooser, samples, tentative, predicted, imposed)
-            )
+            structs.append((sequence[0], len(tokens), logits, chooser, *others))
             all_tokens += tokens
         status = self._lib.qn_eval(self._pointer, structs, len(structs), all_tokens, results)
         # Only a new graph has anything to log, and asking would release the GIL again.

@@ -3,19 +3,19 @@
 import numpy as np
 import pytest
 
+from qwen3next_ggml._engine.drafts import Costs
 from qwen3next_ggml.selftest import reference
 from qwen3next_ggml.selftest.device import Q4_K_M
 from qwen3next_ggml.selftest.recording import Step, record
 from qwen3next_ggml.selftest.weights import load_weights
 
-from ..engines import Stepper, follow_ties, logits_of, open_model
+from ..engines import Stepper, follow_ties, logits_of, open_model, row_bound
 from ..models import make_model, random_tokens
 
 LAYERS, EXPERTS, USED = 4, 32, 4
 EXPERT_BYTES = 3 * 256 * 256 * 4
 A_THIRD = LAYERS * EXPERTS * EXPERT_BYTES // 3
 SIZES = {"layers": LAYERS, "experts": EXPERTS, "experts_used": USED}
-ROW_ERROR = 0.02  # of logits, on average
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,8 @@ def test_every_row_is_right_while_experts_are_replaced(path, cuda, monkeypatch, 
         recording = record(model, steps)
     follow_ties(recording, monkeypatch)
     expected = reference.Model(load_weights(path)).eval(recording.tokens)
-    assert np.abs(recording.untraced_logits - expected).mean(axis=1).max() < ROW_ERROR
+    # The untraced run met the cache in other states, and may have broken ties the other way.
+    assert np.abs(recording.traced["logits"] - expected).mean(axis=1).max() < row_bound(cuda)
 
 
 def test_the_hit_rate_rises_on_a_text_that_repeats(path, cuda):
@@ -74,6 +75,7 @@ def test_batches_and_drafts_use_it(path, cuda):
     with open_model(path, cuda, draft="none") as model:
         expected = [reply.tokens for reply in model.generate_batch(prompts, **options)]
     with open_cached(path, cuda, draft="mtp") as model:
+        model._drafts.costs = Costs(0, 0.02, 0)  # as if they paid
         assert [reply.tokens for reply in model.generate_batch(prompts, **options)] == expected
         reply = model.generate(prompts[0], **options)
     assert reply.tokens == expected[0]

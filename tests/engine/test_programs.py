@@ -12,12 +12,11 @@ from qwen3next_ggml.selftest.random_model import random_tensors
 from qwen3next_ggml.selftest.recording import Step, record
 from qwen3next_ggml.selftest.weights import load_weights
 
-from ..engines import Stepper, follow_ties, logits_of, open_model
+from ..engines import Stepper, follow_ties, logits_of, open_model, row_bound
 from ..models import Draft, random_tokens
 
 LAYERS, IN_RAM = 8, 2
 N_TOKENS = 24
-ROW_ERROR = 0.02  # of logits, on average
 FILES = {
     "Q4_K_M": {"types": Q4_K_M},
     "low-bit": {"types": LOW_BIT},
@@ -61,7 +60,7 @@ def test_decoding_matches_the_reference(path, cuda, placement, monkeypatch):
     follow_ties(recording, monkeypatch)
     expected = reference.Model(load_weights(path)).eval(recording.tokens)
     errors = np.abs(recording.untraced_logits - expected).mean(axis=1)
-    assert errors.max() < ROW_ERROR, errors.round(4)
+    assert errors.max() < row_bound(cuda), errors.round(4)
 
 
 def test_models_decode_side_by_side(path, cuda):

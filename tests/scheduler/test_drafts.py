@@ -189,3 +189,29 @@ def test_wrong_arguments_name_their_cause(light_path, tiny):
         qn.Model(light_path, "cpu", draft="eagle")
     with pytest.raises(ValueError, match="would not use it"):
         qn.Model(light_path, "cpu", draft="none", draft_model=tiny)
+
+
+def test_the_block_reads_the_part_of_the_vocabulary_that_the_text_uses():
+    tokens = [*range(1000, 1255)]
+    drafter = Drafter(DraftSettings(True, False, 3, Costs(0, 0, 0)), tokens)
+
+    def rows_after(*more):
+        tokens.extend(more)
+        return drafter.propose(3, 1).n_vocab
+
+    assert rows_after() == 0
+    assert rows_after(40_000, 150_000) == 32_768
+    assert rows_after(151_000) == 65_536
+    assert rows_after(140_000) == 163_840
+    assert rows_after(*range(254)) == 32_768
+
+
+def test_a_shorter_head_drafts_the_best_of_its_tokens(tiny, device, kernels):
+    tokens = random_tokens(20)
+    with open_model(tiny, device, kernels) as model, Context(model._native, 1) as context:
+        (logits,) = predicted_logits(model, tokens, [19])
+        assert logits.argmax() > 0
+        for n_vocab in (int(logits.argmax()), 1 << 15):
+            context.eval([Span(sequence := context.open(), tokens[:-1], NO_LOGITS)])
+            results = context.eval([Span(sequence, tokens[-1:], n_predicted=1, n_draft_vocab=n_vocab)])
+            assert results[0].drafts[0] == logits[:n_vocab].argmax()

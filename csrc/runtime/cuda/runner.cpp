@@ -36,6 +36,12 @@ struct Leg {
     std::vector<int> phases{};  // that end at its second, third, ... stamp
 };
 
+// ggml falls back to ordinary memory when it cannot lock any.
+bool is_pinned(const ggml_tensor* x) {
+    return ggml_backend_buffer_is_host(x->buffer) &&
+           ggml_backend_buffer_get_type(x->buffer) != ggml_backend_cpu_buffer_type();
+}
+
 using Lanes = std::map<const Device*, Lane>;
 
 class CudaPlan final : public Plan {
@@ -56,9 +62,10 @@ public:
             for (size_t i = leg.segment.first; i < leg.segment.end; ++i) {
                 const Builder::Node& node = builder.nodes()[i];
                 if (node.kind == Kind::view) continue;
+                leg.uses_ram |= node.kind == Kind::upload || node.kind == Kind::transfer;
+                if (!leg.nodes.empty() && writes_to_ram(*leg.nodes.back(), node)) continue;
                 leg.nodes.push_back(&node);
                 leg.capturable &= node.kind != Kind::upload;
-                leg.uses_ram |= node.kind == Kind::upload || node.kind == Kind::transfer;
                 count_launches(node, leg.segment.graph != nullptr);
             }
         }
@@ -94,6 +101,23 @@ private:
         const size_t bytes = (builder.nodes().size() + 1) * sizeof(uint64_t);
         for (const auto& [device, lane] : lanes_)
             stamps_[device] = Buffer(*device, device->buffer_type(), bytes, "a profile");
+    }
+
+    // A lone token's product that only the graph's caller wants writes it to RAM by itself, as its
+    // rows are finished, and then the copy is left out. Returns whether that is so.
+    bool writes_to_ram(const Builder::Node& product, const Builder::Node& copy) const {
+        Tensor from = product.tensor, to = copy.tensor;
+        const auto reads_it = [&](const Builder::Node& node) {
+            return std::count(node.tensor->src, node.tensor->src + GGML_MAX_SRC, from) > 0;
+        };
+        const auto& nodes = builder_->nodes();
+        if (copy.kind != Kind::transfer || !(to->flags & GGML_TENSOR_FLAG_OUTPUT) ||
+            to->src[0] != from || !product.describe || from->ne[1] > 1 ||
+            from->flags & GGML_TENSOR_FLAG_OUTPUT || !is_pinned(to) ||
+            std::count_if(nodes.begin(), nodes.end(), reads_it) > 1)
+            return false;
+        from->data = to->data;
+        return true;
     }
 
     void list_uploads() {
@@ -245,10 +269,7 @@ private:
         } else {
             const Tensor in = out->src[0],
                          in_ram = ggml_backend_buffer_is_host(in->buffer) ? in : out;
-            // ggml falls back to ordinary memory when it cannot lock any.
-            const bool pinned =
-                ggml_backend_buffer_get_type(in_ram->buffer) != ggml_backend_cpu_buffer_type();
-            copy_rows(in, out->src[1], out, pinned, stream);
+            copy_rows(in, out->src[1], out, is_pinned(in_ram), stream);
         }
     }
 

@@ -128,11 +128,13 @@ void Passes::describe(Kind kind, Builder& builder, Ops& ops, GraphCache::Entry& 
         }
         return;
     }
-    Tensor embedded = embeddings(builder, kind == Kind::predict), hidden = nullptr, logits = nullptr;
+    Tensor embedded = embeddings(builder, kind == Kind::predict), hidden = nullptr,
+           logits = nullptr;
     if (kind == Kind::predict) {
         Tensor input = prediction_input(ops, embedded, nullptr, carried(builder), weights);
         hidden = qn::predict(ops, input, *block, *layout().prediction);
-        logits = head(ops, hidden, block->head_norm, first_rows(builder, block->head, n_head_rows_));
+        logits =
+            head(ops, hidden, block->head_norm, first_rows(builder, block->head, n_head_rows_));
     } else {
         Tensor x = trunk(ops, embedded, weights, layout(), block ? all_rows_ : logits_rows_);
         if (block) {
@@ -151,8 +153,9 @@ void Passes::describe(Kind kind, Builder& builder, Ops& ops, GraphCache::Entry& 
 // ---- Finding its graph ----
 
 GraphCache::Key Passes::shape(Kind kind) const {
-    GraphCache::Key key{int(kind), mode_, int64_t(intptr_t(&layout())),
-                        int64_t(logits_rows_.size()), n_candidates_, n_head_rows_};
+    GraphCache::Key key{
+        int(kind),     mode_,       int64_t(intptr_t(&layout())), int64_t(logits_rows_.size()),
+        n_candidates_, n_head_rows_};
     for (const SpanSet& set : step_.sets()) {
         if (kind == Kind::commit) {
             key.push_back(set.n_spans);

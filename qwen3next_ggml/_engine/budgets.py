@@ -85,5 +85,5 @@ def step_costs(info: ModelInfo, kernels: str, n_threads: int) -> Costs:
     if kernels == "auto" and info.devices.startswith("cuda"):
         return Costs(0.2 + 1.2 * experts, 0.03 + 0.8 * experts, 0.02 + prediction)
     # A few cores with AVX2 are bound by arithmetic from the second row on.
-    row = max(0.1, 0.5 / n_threads if info.n_gpu_layers < info.n_layer else 0)
+    row = max(0.1, 0.5 / max(n_threads, 2) if info.n_gpu_layers < info.n_layer else 0)
     return Costs(0.05, row + 0.8 * experts, 0.02 + prediction)

@@ -213,5 +213,7 @@ def test_a_shorter_head_drafts_the_best_of_its_tokens(tiny, device, kernels):
         assert logits.argmax() > 0
         for n_vocab in (int(logits.argmax()), 1 << 15):
             context.eval([Span(sequence := context.open(), tokens[:-1], NO_LOGITS)])
-            results = context.eval([Span(sequence, tokens[-1:], n_predicted=1, n_draft_vocab=n_vocab)])
+            results = context.eval(
+                [Span(sequence, tokens[-1:], n_predicted=1, n_draft_vocab=n_vocab)]
+            )
             assert results[0].drafts[0] == logits[:n_vocab].argmax()

@@ -60,10 +60,13 @@ public:
         for (Segment& segment : cut_into_segments(builder, profile)) {
             Leg& leg = legs_.emplace_back(Leg{std::move(segment)});
             for (size_t i = leg.segment.first; i < leg.segment.end; ++i) {
-                const Builder::Node& node = builder.nodes()[i];
+                Builder::Node& node = builder.nodes()[i];
                 if (node.kind == Kind::view) continue;
                 leg.uses_ram |= node.kind == Kind::upload || node.kind == Kind::transfer;
-                if (!leg.nodes.empty() && writes_to_ram(*leg.nodes.back(), node)) continue;
+                if (!leg.nodes.empty() && writes_to_ram(*leg.nodes.back(), node)) {
+                    node.kind = Kind::view;
+                    continue;
+                }
                 leg.nodes.push_back(&node);
                 leg.capturable &= node.kind != Kind::upload;
                 count_launches(node, leg.segment.graph != nullptr);

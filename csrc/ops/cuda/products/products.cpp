@@ -1,6 +1,8 @@
 // Picks the form of each product.
 #include "ops/cuda/products/products.h"
 
+#include <algorithm>
+
 #include "ops/cuda/products/matrix/gemm.h"
 #include "ops/cuda/products/slab/slab.h"
 #include "ops/cuda/products/vector/gemv.h"
@@ -27,10 +29,12 @@ Form form_of(const Projection& p) {
     return n_tokens <= slab::kMaxTokens ? Form::slab : Form::matrix;
 }
 
-// With bulk copies the vector form's two phases overlap. Among a few tokens that saves more than
-// fetching a common expert just once.
+// With bulk copies the vector form's two phases overlap. While few experts are chosen twice, that
+// saves more than fetching those just once.
 Form form_of(const Mixture& m) {
-    if (m.input.n_tokens <= (current_gpu().has_bulk_copy ? 6 : 1)) return Form::vector;
+    const int most_tokens =
+        current_gpu().has_bulk_copy ? std::max(m.n_experts / (3 * m.n_used), 6) : 1;
+    if (m.input.n_tokens <= most_tokens) return Form::vector;
     return slab::ExpertPlan::suits(m) ? Form::slab : Form::matrix;
 }
 

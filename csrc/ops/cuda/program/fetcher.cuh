@@ -49,9 +49,8 @@ private:
         const int first = allocator_.n_placed(),
                   count = min(turn.n_pieces() - first_in_turn, kWarp);
         Piece piece(task, turn, first_in_turn + min(lane, count - 1));
-        const auto [offset, n_evicted, awaited] =
-            allocator_.place(piece.room, count,
-                             task.logits ? program_.resources.qx : program_.resources.window_bytes);
+        const auto [offset, n_evicted, awaited] = allocator_.place(
+            piece.room, count, task.logits ? program_.ring_end : program_.resources.window_bytes);
         const int place = program_.ring_begin + offset, later = first + lane - next_;
         if (lane < count && later >= 0 && later == quotient(later, n_fetchers) * n_fetchers)
             announce(piece, Ring::stage_of(first + lane), place);

@@ -1,7 +1,5 @@
 // A program's kernel: one block on each multiprocessor, whose warps go through the passes in four
 // roles: multipliers, finishers, a planner and fetchers.
-#include <cstdlib>
-
 #include "ops/cuda/program/fetcher.cuh"
 #include "ops/cuda/program/finisher.cuh"
 #include "ops/cuda/program/multiplier.cuh"
@@ -75,22 +73,19 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
     }
 }
 
-int knob(const char* name, int usual) {
-    const char* v = std::getenv(name);
-    return v ? std::atoi(v) : usual;
-}
-
 }  // namespace
 
+// A large ring needs few pieces, and one warp keeps it full. A small one needs many, which a lone
+// warp would be too slow to prepare.
 Resources Resources::of(const Gpu& gpu) {
-    const int ring_bytes = int(gpu.shared_bytes - (sizeof(Shared) - sizeof(Codebooks)) - 3104);
+    const int ring_bytes = int(gpu.shared_bytes - sizeof(Shared) + sizeof(Codebooks));
     const bool is_roomy = gpu.has_bulk_copy && ring_bytes > 128 << 10;
     Resources r{};
     r.has_bulk_copy = gpu.has_bulk_copy;
-    r.n_fetchers = knob("QF", is_roomy ? 1 : 3),
+    r.n_fetchers = is_roomy ? 1 : kMaxFetchers;
     r.n_multipliers = kWarps - kFinishers - 1 - r.n_fetchers;
-    r.piece_bytes = ring_bytes * knob("QP", is_roomy ? 26 : 18) / 100;
-    r.window_bytes = knob("QW", is_roomy ? 48 : 200) * 1000, r.qx = knob("QX", 200) * 1000;
+    r.piece_bytes = ring_bytes * (is_roomy ? 26 : 18) / 100;
+    r.window_bytes = is_roomy ? 48000 : ring_bytes;
     return r;
 }
 

@@ -7,7 +7,7 @@
 namespace qn::cuda::program {
 
 // More warps would leave a thread too few registers for the decoders.
-inline constexpr int kWarps = 28, kFinishers = 2, kMaxFetchers = 5;
+inline constexpr int kWarps = 28, kFinishers = 2, kMaxFetchers = 3;
 inline constexpr int kMaxMultipliers = kWarps - kFinishers - 2;
 
 inline constexpr int kMaxPasses = 28, kMaxDeltaNets = 4, kMaxChoices = kMaxPasses / 3;
@@ -23,8 +23,7 @@ struct Resources {
 
     bool has_bulk_copy;
     int n_fetchers, n_multipliers;
-    int piece_bytes;  // the most that a piece should have
-    int qx;
+    int piece_bytes;   // the most that a piece should have
     int window_bytes;  // the most that may be on its way, but for experts
 };
 

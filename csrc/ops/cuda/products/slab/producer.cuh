@@ -41,6 +41,20 @@ __device__ __forceinline__ void copy_by_lanes(uint8_t* to, const uint8_t* from, 
     filled.arrive_after_copies();
 }
 
+// Floats are not staged, but they can be in L2 by the time that the inputs are ready.
+__device__ __forceinline__ void prefetch_floats(const Run& run, int first_row, int producer) {
+    constexpr int kLine = 128;
+    const int bytes = min(run.n_chunks * kChunk, run.n_in - run.first_chunk * kChunk) *
+                      (run.type == GGML_TYPE_F32 ? 4 : 2);
+#pragma unroll 1
+    for (int row = first_row + producer; row < min(first_row + run.slab_rows(), run.n_rows);
+         row += kProducers) {
+#pragma unroll 1
+        for (int i = kLine * lane_index(); i < bytes; i += kLine * kWarp)
+            prefetch_l2(run.weights + int64_t(row) * run.row_bytes + i);
+    }
+}
+
 template <int kGroups>
 __device__ __forceinline__ void produce(const Job& job, int producer) {
     Ring ring(job), oldest(job);
@@ -64,6 +78,7 @@ __device__ __forceinline__ void produce(const Job& job, int producer) {
             } else {
                 oldest.filled().wait(oldest.lap()), oldest.advance();
             }
+            if (!run.is_quantized()) prefetch_floats(run, row, producer);
             if constexpr (kHasCopyEngine) {
                 // The copy engine is slow to take more than one copy for each row of a tile.
                 if (job.has_bulk_copy && copies.log_rows == run.log_teams) {

@@ -183,9 +183,11 @@ std::optional<ExpertPlan> streaming_down(const Mixture& m) {
     ExpertPlan plan{Layout(m.n_slots(), n_chunks, 1, {routed}), {n_rows, n_rows}, 0, {}};
     Tiling* const tilings = plan.tilings[0];
     for (int kind = 0; kind < 2; ++kind) tilings[kind] = plan.layout.place(m.down[kind], n_rows);
+    // With few tokens it gains more by starting beside the first phase than by further buffers.
+    const int room = budget(m.input.n_tokens <= 4 ? 45 : 90);
     plan.layout.finish_streaming(round_up(n_rows, kTileRows), n_terms, m.input.books,
                                  m.n_used * tilings[0].tile_bytes() + tilings[1].tile_bytes(),
-                                 budget(90));
+                                 room);
     plan.team_bytes = plan.layout.n_buffers * tilings[0].tile_bytes();
     if (plan.layout.bytes > budget(100)) return {};
     return plan;

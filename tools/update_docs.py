@@ -29,7 +29,7 @@ from qwen3next_ggml.errors import Error
 
 TABLE = re.compile(r"^(<!-- results: (.*?) -->\n).*?^(<!-- end results -->)", re.M | re.S)
 PLOT = re.compile(r"^<!-- plot: (.*) -->\n!\[(.*)\]\((.*)\)", re.M)
-SETTINGS = ("devices", "kernels", "n_threads", "n_cpu_moe", "n_ctx", "type_k")
+SETTINGS = ("devices", "kernels", "n_threads", "n_cpu_moe", "n_ctx", "type_k", "locality")
 
 Cells = dict[str, str]
 
@@ -59,13 +59,16 @@ def speed_cells(rows: Sequence[Row], brief: bool) -> list[Cells]:
         else:
             cells["our -ub"] = str(row["n_ubatch"]) if row["n_prompt"] else ""
             cells["our GB/s"] = traffic_text(row)
+        if row.get("hit_rate"):
+            cells |= {"hits": f"{row['hit_rate']:.0%}", "LRU hits": f"{row['lru_hit_rate']:.0%}"}
         table.append(cells)
     return table
 
 
 def with_models(rows: Sequence[Row], table: list[Cells]) -> list[Cells]:
     """Adds a column that names them, if there are several."""
-    names = [re.sub(r"(-\d+-of-\d+)?\.gguf$", "", row["model_filename"]) for row in rows]
+    files = [row.get("model_filename") or row["model"] for row in rows]
+    names = [re.sub(r"(-mtp)?(-\d+-of-\d+)?\.gguf$", "", file) for file in files]
     if len(set(names)) == 1:
         return table
     return [{"model": name} | cells for name, cells in zip(names, table, strict=True)]
@@ -78,7 +81,7 @@ def cells_of(rows: Sequence[Row], brief: bool) -> list[Cells]:
     if "draft" in rows[0]:
         return with_models(rows, [speculation.cells(row) for row in rows])
     if "server" in rows[0]:
-        return [serving.cells(row) for row in rows]
+        return with_models(rows, [serving.cells(row) for row in rows])
     if "backward_ms" in rows[0]:
         return [training.training_cells(row) for row in rows]
     return [delta_rule.op_cells(row) for row in rows]

@@ -136,12 +136,13 @@ class ServingTable(Writer):
 
 
 def cells(row: Row) -> dict[str, str]:
+    spread = f" ± {row['stddev_ts']:.1f}" if row["repetitions"] > 1 else ""
     long_prompt = {"long prompt ms": number(row["long_prompt_ms"], 0)}
     return {
         "server": row["server"],
         "clients": str(row["n_clients"]),
         "test": f"pp{row['n_prompt']}+tg{row['n_gen']}",
-        "t/s": f"{row['avg_ts']:.1f} ± {row['stddev_ts']:.1f}",
+        "t/s": f"{row['avg_ts']:.1f}{spread}",
         "t/s each": number(row["stream_ts"], 1),
         "first p50 ms": number(row["ttft_p50_ms"], 1),
         "first p99 ms": number(row["ttft_p99_ms"], 1),

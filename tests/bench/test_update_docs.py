@@ -65,8 +65,9 @@ def test_speculation_is_shown_with_its_models_and_hardware(tmp_path):
 
 def test_a_column_that_only_some_rows_have_is_kept(tmp_path):
     row = dict.fromkeys(serving.FIELDS, 2) | {"server": "ours", "command": "bench --serve"}
-    text = rendered(tmp_path, row | {"n_long_prompt": 0}, row)
-    assert [cells["long prompt ms"] for cells in table_rows(text)] == ["", "2"]
+    text = rendered(tmp_path, row | {"model": "a.gguf", "n_long_prompt": 0}, row | {"model": "b"})
+    found = [(cells["model"], cells["long prompt ms"]) for cells in table_rows(text)]
+    assert found == [("a", ""), ("b", "2")]
 
 
 def test_the_projects_tables_are_up_to_date():

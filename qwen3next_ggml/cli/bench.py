@@ -21,7 +21,7 @@ from ..bench.client import Client
 from ..bench.fields import FIELDS, Row
 from ..bench.rows import description
 from ..bench.runner import Contest, run_alone, run_beside_peer
-from ..bench.synthetic import synthetic_model
+from ..bench.synthetic import DEFAULT_SHAPES, synthetic_model
 from ..bench.tables import SpeedTable
 from ..bench.writers import Writer, machine_writer
 from ..gguf.hub import download, download_draft
@@ -185,7 +185,7 @@ def _models(args: argparse.Namespace) -> Sequence[str]:
 
     files = [*(args.model or []), *(str(download(name)) for name in args.hf_repo or [])]
     depths = args.layers or ([] if files else [4])
-    recipes = itertools.product(depths, args.shapes or ["80b"], args.mix or ["q4_k_m"])
+    recipes = itertools.product(depths, args.shapes or [DEFAULT_SHAPES], args.mix or ["q4_k_m"])
     with ProgressBar() as bar:
         progress = functools.partial(bar, "Writing a synthetic model")
         has_block = args.spec_type in ("auto", "mtp")

@@ -12,7 +12,7 @@ from ..bench.cases import FIT
 from ..bench.client import APIS
 from ..bench.fields import FLAGS
 from ..bench.locality import EXPONENTS
-from ..bench.synthetic import MIXES, SHAPES
+from ..bench.synthetic import DEFAULT_SHAPES, MIXES, SHAPES
 from .draft_options import add_draft_arguments
 
 FORMATS = ("md", "csv", "json", "jsonl", "sql")
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-m --model", "model", _words(), "GGUF file (default: a synthetic model)", "FILE")
     add("-hf -hfr --hf-repo", "hf_repo", _words(), "model on Hugging Face", "USER/REPO:QUANT")
     add("--synthetic", "layers", integers(1), "the synthetic model's depth (default: 4)", "LAYERS")
-    add("--shapes", "shapes", _words(SHAPES), f"its shapes: {_or(SHAPES)}", "NAME")
+    add("--shapes", "shapes", _words(SHAPES), f"its shapes: {_or(SHAPES, DEFAULT_SHAPES)}", "NAME")
     add("--mix", "mix", _words(MIXES), f"its weight types: {_or(MIXES)}", "NAME")
 
     add = lists("tests")
@@ -203,9 +203,9 @@ def _bad(text: str, expected: str) -> argparse.ArgumentTypeError:
     return argparse.ArgumentTypeError(f"{text!r} is not {expected}")
 
 
-def _or(choices: Any) -> str:
-    first, *others = choices
-    return ", ".join([f"{first} (default)", *others])
+def _or(choices: Any, default: str = "") -> str:
+    default = default or next(iter(choices))
+    return ", ".join(f"{name} (default)" if name == default else name for name in choices)
 
 
 def _word(text: str, choices: Any) -> str:

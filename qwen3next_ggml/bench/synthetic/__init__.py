@@ -22,6 +22,7 @@ __all__ = ["MIXES", "SHAPES", "SYNTHETIC_KEY", "cache_folder", "synthetic_model"
 _DENSE = Shapes("qwen35", vocab=248_320)
 _SPARSE = Shapes("qwen35moe", vocab=248_320, experts=256, experts_used=8)
 _LARGE = replace(_SPARSE, heads=32, value_heads=64, expert_width=1024, shared_width=1024)
+DEFAULT_SHAPES = "80b"
 SHAPES = {
     "0.8b": replace(_DENSE, layers=24, width=1024, heads=8, value_heads=16, dense_width=3584),
     "2b": replace(_DENSE, layers=24, width=2048, heads=8, value_heads=16, dense_width=6144),
@@ -50,7 +51,7 @@ def cache_folder() -> Path:
 
 def synthetic_model(
     layers: int = 4,
-    shapes: str = "80b",
+    shapes: str = DEFAULT_SHAPES,
     mix: str = "q4_k_m",
     *,
     prediction_block: bool = False,

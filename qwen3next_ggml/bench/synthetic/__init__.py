@@ -17,7 +17,7 @@ from .mixes import MIXES
 from .weights import RandomWeights
 from .writer import write_files
 
-__all__ = ["MIXES", "SHAPES", "SYNTHETIC_KEY", "cache_folder", "synthetic_model"]
+__all__ = ["DEFAULT_SHAPES", "MIXES", "SHAPES", "SYNTHETIC_KEY", "cache_folder", "synthetic_model"]
 
 _DENSE = Shapes("qwen35", vocab=248_320)
 _SPARSE = Shapes("qwen35moe", vocab=248_320, experts=256, experts_used=8)

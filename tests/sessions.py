@@ -3,9 +3,13 @@
 import numpy as np
 
 from qwen3next_ggml import _native
+from qwen3next_ggml.selftest import reference
+from qwen3next_ggml.selftest.agreement import peer_options
 from qwen3next_ggml.selftest.reference import log_softmax
+from qwen3next_ggml.selftest.weights import load_weights
 
-from .engines import row_bound
+from .engines import accuracy_bound, peer_logits, row_bound
+from .models import random_tokens
 
 
 def user(content):
@@ -22,10 +26,21 @@ def fresh_logits(model, tokens, **options):
 
 
 def assert_close(model, logits, expected):
-    """Every row of two runs agrees but for rounding."""
+    """Two runs differ by no more than the accuracy bound, and no row of them stands out."""
     ours, theirs = log_softmax(np.array([logits, expected], np.float64))
     errors, bound = np.abs(ours - theirs).mean(axis=-1), row_bound(model.info.devices)
     assert errors.max() <= bound, f"over {bound}; by row: {errors.round(4)}"
+    bound = accuracy_bound(0, model.info.devices)
+    if errors.mean() > bound:  # llama.cpp's share only raises the bound, and takes time to find
+        bound = accuracy_bound(_peer_error(model), model.info.devices)
+    assert errors.mean() <= bound, f"the mean is over {bound:.4f}; by row: {errors.round(4)}"
+
+
+def _peer_error(model):
+    tokens = random_tokens(64)
+    exact = reference.Model(load_weights(model.path)).eval(tokens)
+    theirs = peer_logits(model.path, tokens, peer_options(model))
+    return np.abs(log_softmax(theirs) - log_softmax(exact)).mean()
 
 
 def assert_holds(model, session, tokens, **options):

@@ -23,7 +23,7 @@ from qwen3next_ggml.bench.comparison import Series
 from qwen3next_ggml.bench.fields import HEADINGS, OURS, PEER, Row, size_text
 from qwen3next_ggml.bench.readers import speed_of
 from qwen3next_ggml.bench.records import json_rows
-from qwen3next_ggml.bench.tables import peer_cells, setting_text, test_of, traffic_text
+from qwen3next_ggml.bench.tables import peer_cells, percentage, setting_text, test_of, traffic_text
 from qwen3next_ggml.bench.writers import markdown_table
 from qwen3next_ggml.errors import Error
 
@@ -60,7 +60,10 @@ def speed_cells(rows: Sequence[Row], brief: bool) -> list[Cells]:
             cells["our -ub"] = str(row["n_ubatch"]) if row["n_prompt"] else ""
             cells["our GB/s"] = traffic_text(row)
         if row.get("hit_rate"):
-            cells |= {"hits": f"{row['hit_rate']:.0%}", "LRU hits": f"{row['lru_hit_rate']:.0%}"}
+            cells |= {
+                "hits": percentage(row["hit_rate"]),
+                "LRU hits": percentage(row["lru_hit_rate"]),
+            }
         table.append(cells)
     return table
 

@@ -30,6 +30,9 @@ T* row(const ggml_tensor* t, int64_t i1 = 0, int64_t i2 = 0, int64_t i3 = 0) {
                                 i3 * t->nb[3]);
 }
 
+// Of one matrix, such as an expert's, without what lies between it and the next.
+inline size_t matrix_bytes(const ggml_tensor* t) { return t->nb[1] * t->ne[1]; }
+
 // Floats from one row of an activation to the next.
 inline int64_t row_stride(const ggml_tensor* t) { return int64_t(t->nb[1] / sizeof(float)); }
 

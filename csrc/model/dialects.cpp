@@ -278,18 +278,18 @@ private:
         const FileTensor& first = *rows[0].from;
         const auto scales = std::make_shared<const std::vector<float>>(read_scales(first));
         int64_t n_rows = 0;
-        for (const Rows& run : rows) {
+        for (Rows& run : rows) {
+            const std::vector<float> own = run.from == &first ? *scales : read_scales(*run.from);
             n_rows += run.count;
-            as_floats |= run.from != &first &&
-                         (run.from->type != first.type || read_scales(*run.from) != *scales);
+            as_floats |= run.from != &first && (run.from->type != first.type || own != *scales);
+            if (!own.empty()) run.scale = own[0];
         }
         Tensor tensor = ggml_new_tensor_3d(out_.ctx.get(), as_floats ? GGML_TYPE_F32 : first.type,
                                            first.ne[0], n_rows, first.ne[2]);
-        for (Rows& run : rows) {
-            const std::vector<float> own = read_scales(*run.from);
-            if (as_floats && !own.empty()) run.scale = own[0];
+        if (!as_floats && !scales->empty()) {
+            set_scales(tensor, scales->data());
+            for (Rows& run : rows) run.scale = 1;
         }
-        if (!as_floats && !scales->empty()) set_scales(tensor, scales->data());
         out_.recipes.push_back(
             {ggml_set_name(tensor, first.name.c_str()), rows, layer_, false, predicts_, scales});
         return tensor;

@@ -10,7 +10,6 @@ constexpr size_t kChunkBytes = 64 << 20;
 constexpr size_t kAlignment = 256;  // and as much as kernels read past a matrix
 constexpr int kLayersPerSteadyMove = 12;
 
-size_t matrix_bytes(Tensor experts) { return experts->nb[1] * experts->ne[1]; }
 size_t room_for(Tensor experts) { return round_up(matrix_bytes(experts), kAlignment); }
 
 }  // namespace

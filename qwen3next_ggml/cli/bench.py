@@ -35,16 +35,9 @@ __all__ = ["configure", "run"]
 log = logging.getLogger("qwen3next_ggml.bench")
 
 _SETTINGS = (
-    *(
-        "devices",
-        "tensor_split",
-        "n_gpu_layers",
-        "n_cpu_moe",
-        "moe_cache_mib",
-        "kernels",
-        "n_batch",
-    ),
-    *("n_ubatch", "n_ctx", "type_k", "type_v", "flash_attn", "n_threads", "locality", "n_depth"),
+    *("devices", "tensor_split", "n_gpu_layers", "n_cpu_moe", "moe_cache_mib", "kernels"),
+    *("n_batch", "n_ubatch", "n_ctx", "type_k", "type_v", "flash_attn", "n_threads"),
+    *("locality", "n_depth"),
 )
 """From the slowest to change to the fastest, which is llama-bench's order."""
 

@@ -26,6 +26,7 @@ target_sources(qn_core PRIVATE
     products/matrix/plan.cpp
     products/matrix/kernel.cu
     products/matrix/long.cu
+    products/choice.cu
     products/parts.cu
     products/matrix/dispatch.cu
     products/matrix/experts.cpp

@@ -65,6 +65,17 @@ __device__ __forceinline__ float warp_max(float x) {
     return x;
 }
 
+// Over this lane and all lower ones. The whole warp must call.
+template <class T>
+__device__ __forceinline__ T warp_prefix_sum(T x) {
+#pragma unroll
+    for (int step = 1; step < kWarp; step *= 2) {
+        const T lower = __shfl_up_sync(kAllLanes, x, step);
+        if (lane_index() >= step) x += lower;
+    }
+    return x;
+}
+
 // Over two lanes that differ in `bit`: the sum of a in the lower, and of b in the upper.
 __device__ __forceinline__ float fold(float a, float b, int bit) {
     const bool upper = lane_index() & bit;

@@ -28,7 +28,7 @@ bool are_supported(const std::vector<Tensor>& weights) {
 
 Matrix matrix(Tensor w) {
     Matrix m(w->type, int(w->ne[0]), int(w->ne[1]), w->data, int64_t(w->nb[2]));
-    if (scales_of(w)) m.scale = *scales_of(w);
+    m.scale = scale_of(w);
     return m;
 }
 

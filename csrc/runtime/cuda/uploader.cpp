@@ -9,19 +9,17 @@ namespace {
 constexpr size_t kSlotBytes = 4 << 20;  // the link's setup time is a few percent of this
 constexpr int kMaxWorkers = 12;
 
-size_t matrix_bytes_of(const Upload& upload) {
-    return upload.weights->nb[1] * upload.weights->ne[1];
+size_t bytes_of(const Upload& upload) {
+    return upload.experts.size() * matrix_bytes(upload.weights);
 }
-size_t bytes_of(const Upload& upload) { return upload.experts.size() * matrix_bytes_of(upload); }
 
 // Bytes [offset, offset + size) of the experts' matrices, as if they lay back to back.
 void gather(const Upload& upload, size_t offset, size_t size, char* out, BulkCopier& copier) {
-    const size_t matrix_bytes = matrix_bytes_of(upload);
+    const size_t each = matrix_bytes(upload.weights);
     for (const size_t end = offset + size; offset < end;) {
-        const size_t within = offset % matrix_bytes;
-        const size_t count = std::min(matrix_bytes - within, end - offset);
-        copier.copy(out,
-                    row<char>(upload.weights, 0, upload.experts[offset / matrix_bytes]) + within,
+        const size_t within = offset % each;
+        const size_t count = std::min(each - within, end - offset);
+        copier.copy(out, row<char>(upload.weights, 0, upload.experts[offset / each]) + within,
                     count);
         out += count;
         offset += count;

@@ -68,7 +68,7 @@ qn_cuda_test(products
         layer_stack.cpp random_matrix.cpp
     KERNELS counters.cpp delta/step.cu program/kernel.cu program/partition.cpp program/program.cpp
         products/matrix/plan.cpp products/matrix/kernel.cu products/matrix/long.cu
-        products/convert.cu products/parts.cu products/matrix/dispatch.cu
+        products/choice.cu products/convert.cu products/parts.cu products/matrix/dispatch.cu
         products/matrix/experts.cpp products/vector/experts_down.cu
         products/vector/experts_up.cu products/vector/project.cu products/weights.cu
         products/products.cpp products/swiglu.cu products/vector/plan.cpp

@@ -122,6 +122,9 @@ struct alignas(16) Shortlist {
     Choice ranked[Mixture::kMaxUsed];
 };
 
+// Fills every token's slots, for a first phase whose blocks do not choose for themselves.
+void launch_choice(const Mixture& m, Choice* choices, void* stream);
+
 // The two phases run back to back, on one workspace.
 size_t mixture_workspace(const Mixture& m);
 void launch_experts_up(const Mixture& m, void* workspace, void* stream);

@@ -75,7 +75,7 @@ private:
     };
 
     bool link(const Projection& p) {
-        const int last = p.n_matrices - 1, width = p.offsets[last] + p.matrices[last].n_out;
+        const int last = p.n_matrices - 1, width = p.width();
         const auto residual = find({p.residual.data, width});
         if (!residual || (p.residual.data && last > 0) || !add_dense(p, width)) return false;
         last_pass().residual = *residual;

@@ -41,13 +41,7 @@ public:
     __device__ __forceinline__ Place place(int room, int count, int window_bytes) {
         const int lane = lane_index();
         room = lane < count ? room : 0;
-        int end = room;
-#pragma unroll
-        for (int step = 1; step < kWarp; step *= 2) {
-            const int lower = __shfl_up_sync(kAllLanes, end, step);
-            if (lane >= step) end += lower;
-        }
-        end += head_;
+        int end = head_ + warp_prefix_sum(room);
         // A piece that would cross the ring's end starts the next lap.
         int own_lap = lap_;
 #pragma unroll 1

@@ -86,12 +86,7 @@ __global__ void __launch_bounds__(kThreads)
     const uint32_t mine = count_mine([&](uint32_t key) {
         return key > bar ? 1u : key == bar ? 1u << 16 : 0u;
     });
-    uint32_t through = mine;
-#pragma unroll
-    for (int step = 1; step < kWarp; step *= 2) {
-        const uint32_t other = __shfl_up_sync(kAllLanes, through, step);
-        if (lane >= step) through += other;
-    }
+    const uint32_t through = warp_prefix_sum(mine);
     const uint32_t of_warp = block.share(through);
     const uint32_t before =
         through - mine + __reduce_add_sync(kAllLanes, lane < warp_index() ? of_warp : 0);

@@ -37,24 +37,11 @@ __global__ void __launch_bounds__(kGroups == 1 ? 512 : kThreads, 1)
     finish<kGroups>(job, warp - kConsumers - kProducers);
 }
 
-__global__ void __launch_bounds__(kWarp)
-    choose_kernel(const __grid_constant__ Mixture m, Choice* choices) {
-    __shared__ Shortlist shortlist;
-    start_next_grid();
-    wait_for_inputs();
-    const Choice choice = fill_slots(m, Scores::load(m, int(blockIdx.x)), shortlist);
-    if (lane_index() < m.n_slots()) choices[blockIdx.x * m.n_slots() + lane_index()] = choice;
-}
-
 }  // namespace
 
 void run(const Job& job, void* stream) {
     launch(job.n_groups == 1 ? kernel<1> : kernel<kMaxGroups>,
            {unsigned(job.n_blocks), kThreads, size_t(job.shared_bytes)}, stream, job);
-}
-
-void choose(const Mixture& m, Choice* choices, void* stream) {
-    launch(choose_kernel, {unsigned(m.input.n_tokens), kWarp}, stream, m, choices);
 }
 
 }  // namespace qn::cuda::slab

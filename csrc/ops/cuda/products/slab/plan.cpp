@@ -163,7 +163,7 @@ ExpertPlan::ExpertPlan(const Mixture& m, void* workspace)
 }
 
 void experts_up(const Mixture& m, const ExpertPlan& plan, void* stream) {
-    if (!plan.up.chooses()) choose(m, plan.up.choices, stream);
+    if (!plan.up.chooses()) launch_choice(m, plan.up.choices, stream);
     run(plan.up, stream);
 }
 

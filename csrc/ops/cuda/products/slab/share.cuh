@@ -103,12 +103,7 @@ __device__ __forceinline__ void count_items(Census& census) {
     const uint4 sets = at<uint4>(census.tokens[2 * threadIdx.x]);
     const int even = ceil_div(__popc(sets.x) + __popc(sets.y), kGroup);
     const int own = even + ceil_div(__popc(sets.z) + __popc(sets.w), kGroup);
-    int through = own;
-#pragma unroll
-    for (int step = 1; step < kWarp; step *= 2) {
-        const int earlier = __shfl_up_sync(kAllLanes, through, step);
-        if (lane_index() >= step) through += earlier;
-    }
+    const int through = warp_prefix_sum(own);
     at<int2>(census.first_items + 2 * threadIdx.x) = make_int2(through - own, through - own + even);
     if (lane_index() == kWarp - 1) census.warp_items[warp_index()] = through;
 }

@@ -95,7 +95,6 @@ struct Job {
 };
 
 void run(const Job& job, void* stream);
-void choose(const Mixture& m, Choice* choices, void* stream);
 
 struct ProjectPlan {
     // A gated projection's matrices are gate and up, and y gets their SwiGLU.

@@ -5,15 +5,6 @@
 namespace qn::cuda::gemv {
 namespace {
 
-__global__ void __launch_bounds__(kWarp)
-    choose_kernel(const __grid_constant__ Mixture m, Choice* choices) {
-    __shared__ Shortlist shortlist;
-    start_next_grid();
-    wait_for_inputs();
-    const Choice choice = fill_slots(m, Scores::load(m, int(blockIdx.x)), shortlist);
-    if (lane_index() < m.n_slots()) choices[blockIdx.x * m.n_slots() + lane_index()] = choice;
-}
-
 __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     experts_up_kernel(const __grid_constant__ Mixture m, const __grid_constant__ ExpertPlan plan,
                       const __grid_constant__ Handover h) {
@@ -67,7 +58,7 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
 
 void experts_up(const Mixture& m, const Handover& h, void* stream) {
     const unsigned n_tokens = m.input.n_tokens;
-    if (h.choices) launch(choose_kernel, {n_tokens, kWarp}, stream, m, h.choices);
+    if (h.choices) launch_choice(m, h.choices, stream);
     const ExpertPlan plan = ExpertPlan::up(m);
     const auto n_parts = [&](int kind) {
         return ceil_div(m.gate[kind].n_out, plan.block_rows[kind]);

@@ -145,7 +145,7 @@ std::optional<FileStamp> MappedFile::stamp() const {
 size_t MappedFile::page_size() { return size_t(sysconf(_SC_PAGESIZE)); }
 
 void MappedFile::map_if_cached([[maybe_unused]] const char* data, [[maybe_unused]] size_t size) {
-#ifdef MADV_POPULATE_READ
+#ifdef __linux__
     const Pages pages(data, size);
     if (pages.size == 0) return;
     // Fingerprints and read-ahead cache a few pages of every weight, at regular places. To mistake
@@ -158,7 +158,9 @@ void MappedFile::map_if_cached([[maybe_unused]] const char* data, [[maybe_unused
         unsigned char cached = 0;
         if (mincore(page, 1, &cached) != 0 || !(cached & 1)) return;
     }
-    madvise(pages.start, pages.size, MADV_POPULATE_READ);
+    // MADV_POPULATE_READ would do nothing before Linux 5.14, nor in some containers.
+    const volatile char* const first = pages.start;
+    for (size_t at = 0, step = page_size(); at < pages.size; at += step) first[at];
 #endif
 }
 

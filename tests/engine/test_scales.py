@@ -23,20 +23,24 @@ def floats(values):
 
 
 def scaled(architecture, type_name):
-    """Its stored values reach the thousands. Every expert is used, so no choice can flip."""
+    """Its stored values reach the hundreds or thousands. Every expert is used, so no choice can flip."""
     draft = Draft.random(architecture=architecture, experts=3, experts_used=3)
     random = np.random.default_rng(0)
+    peaks = (50, 448) if type_name == "F8_E4M3" else (300, 2600)
     for name, tensor in list(draft.tensors.items()):
         values = dequantize(tensor.rows, tensor.type)
         if values.ndim > 1 and not any(role in name for role in UNSCALED):
-            scales = np.abs(values).max() / random.uniform(300, 2600, (*values.shape[:-2], 1, 1))
+            scales = np.abs(values).max() / random.uniform(*peaks, (*values.shape[:-2], 1, 1))
             type_ = TYPE_IDS[type_name]
             draft.tensors[name] = Stored(type_, quantize(values / scales, type_))
             draft.tensors[name.replace(".weight", ".scale")] = floats(scales.ravel())
     return draft
 
 
-@pytest.fixture(scope="module", params=["qwen35 NVFP4", "qwen35moe NVFP4", "qwen35moe Q8_0"])
+@pytest.fixture(
+    scope="module",
+    params=["qwen35 NVFP4", "qwen35moe NVFP4", "qwen35moe F8_E4M3", "qwen35moe Q8_0"],
+)
 def case(request, tmp_path_factory):
     path = scaled(*request.param.split()).write(tmp_path_factory.mktemp("scaled") / "m.gguf")
     tokens = random_tokens(140)

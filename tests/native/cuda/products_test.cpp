@@ -18,7 +18,8 @@ constexpr ggml_type kTypes[] = {
     GGML_TYPE_Q4_K,  GGML_TYPE_Q5_K,    GGML_TYPE_Q6_K,   GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS,
     GGML_TYPE_MXFP4, GGML_TYPE_IQ3_XXS, GGML_TYPE_IQ3_S,  GGML_TYPE_F32,    GGML_TYPE_F16,
     GGML_TYPE_BF16,  GGML_TYPE_IQ2_XXS, GGML_TYPE_IQ2_XS, GGML_TYPE_IQ2_S,  GGML_TYPE_NVFP4,
-    GGML_TYPE_IQ1_S, GGML_TYPE_IQ1_M,   GGML_TYPE_Q4_1,   GGML_TYPE_Q5_1};
+    GGML_TYPE_IQ1_S, GGML_TYPE_IQ1_M,   GGML_TYPE_Q4_1,   GGML_TYPE_Q5_1,   GGML_TYPE_Q1_0,
+    GGML_TYPE_Q2_0,  GGML_TYPE_F8_E4M3};
 
 // Rounding to a half errs by about 2e-4. A product rounds its input, a scale and the weight, and an
 // expert chains three products.
@@ -48,6 +49,8 @@ Vector rms_norm(Vector x, const Vector& weights) {
     for (size_t i = 0; i < x.size(); ++i) x[i] *= weights[i] / std::sqrt(mean + kEps);
     return x;
 }
+
+int whole_blocks(ggml_type type, int n) { return round_up(n, int(ggml_blck_size(type))); }
 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
@@ -216,7 +219,7 @@ void check_mixture(int n_tokens, const MixtureShape& s) {
 const Check projection_types("projections of every type", [] {
     for (ggml_type type : kTypes) {
         // Rows of small blocks may end within a chunk, and start at odd places.
-        const int n_in = ggml_blck_size(type) == kChunk ? 768 : 576;
+        const int n_in = whole_blocks(type, 576);
         for (int n_tokens : {1, 11, 50}) check_projection(n_in, n_tokens, {{type, 37}});
         // Enough rows for the slab form to take two groups of tokens at once.
         check_projection(n_in, 11, {{type, 200 * current_gpu().n_sms}});
@@ -255,8 +258,10 @@ const Check projection_slices("projections in slices", [] {
 
 const Check projection_lengths("projections of long prompts", [] {
     for (ggml_type type : kTypes) {
-        check_projection(ggml_blck_size(type) == kChunk ? 512 : 320, 129, {{type, 21}});
+        check_projection(whole_blocks(type, 320), 129, {{type, 21}});
     }
+    for (ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16})
+        check_projection(576, 129, {{type, kRouterRows + 3}});
     // A block's tiles come alone and in pairs, and cross from one matrix to the next.
     check_projection(512, 800, {{kQ6, 130}, {GGML_TYPE_BF16, 7}, {kQ4, 64}});
     // Rows too long for a whole block of them, and more than one band of tokens.
@@ -311,7 +316,7 @@ const Check mixture_batches("experts of a batch", [] {
 
 const Check mixture_lengths("experts of long prompts", [] {
     for (ggml_type type : kTypes) {
-        const int width = ggml_blck_size(type) == kChunk ? 256 : 320;
+        const int width = ggml_blck_size(type) == kChunk ? 256 : whole_blocks(type, 320);
         check_mixture(65, {256, 4, 1, {width, type, type, type}});
     }
     const MlpShape routed{256, kQ4, kQ4, kQ6}, shared{64, kQ8, kQ8, kQ8};

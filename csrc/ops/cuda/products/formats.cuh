@@ -26,10 +26,11 @@ __device__ __forceinline__ void copy_codebooks(const Books& books, uint8_t* to) 
 
 // clang-format off
 #define QN_FORMATS(X)                                                 \
-    X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0)                           \
+    X(Q1_0) X(Q2_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0)           \
     X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K)                           \
     X(IQ4_NL) X(IQ4_XS) X(MXFP4) X(NVFP4) X(IQ3_XXS) X(IQ3_S)         \
-    X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ1_S) X(IQ1_M) X(F32) X(F16) X(BF16)
+    X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ1_S) X(IQ1_M)                  \
+    X(F32) X(F16) X(BF16) X(F8_E4M3)
 // clang-format on
 
 // Calls visit(F{}) with the format of a supported type. Each warp branches once, around its whole

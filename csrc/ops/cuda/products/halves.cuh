@@ -1,6 +1,7 @@
-// Weights on their way to the half-precision tensor cores: through shared memory, into operands.
+// Weights and inputs on their way to the half-precision tensor cores.
 #pragma once
 
+#include "ops/cuda/float4.cuh"
 #include "ops/cuda/products/formats.cuh"
 
 namespace qn::cuda {
@@ -8,6 +9,37 @@ namespace qn::cuda {
 inline constexpr int kStep = kChunk / 2, kSlices = kStep / 16;
 
 using Weights = uint32_t[kSlices][4];  // the left operands of a step
+
+// A lane's share of a chunk of inputs: four from each half.
+struct Halves {
+    uint2 low, high;
+    float unit;
+
+    // Stretches the warp's chunk over the range of halves.
+    __device__ __forceinline__ static Halves of(float4 low, float4 high) {
+        constexpr float kRange = 16384;
+        const auto top = [](float4 a) {
+            return fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(a.z), fabsf(a.w)));
+        };
+        const float own = fmaxf(fmaxf(top(low), top(high)), 1e-30f);
+        const float largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(own)));
+        const float factor = kRange * fast_reciprocal(largest);
+        const float4 a = low * factor, b = high * factor;
+        return {{pack_f16(a.x, a.y), pack_f16(a.z, a.w)},
+                {pack_f16(b.x, b.y), pack_f16(b.z, b.w)},
+                largest * (1 / kRange)};
+    }
+};
+
+// Gives row r's registers the piece-th 8 floats of a step.
+template <class F>
+__device__ __forceinline__ void pack_floats(const float (&w)[8], float factor, int piece, int r,
+                                            Weights& a) {
+    if (!F::kTakesScale) factor = 1;
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+        a[2 * piece + j / 2][j % 2 * 2 + r] = pack_f16(factor * w[2 * j], factor * w[2 * j + 1]);
+}
 
 // Decodes one group of row r into its registers. `factor` is the scale of its matrix.
 template <class F>
@@ -34,9 +66,7 @@ __device__ __forceinline__ void decode(const uint8_t* chunk, int quarter, int ha
         for (int i = 0; i < kSlices; i += 2) {
             float w[8];
             F::load(chunk + (quarter * kQuarter + 32 * half + 4 * i) * F::kBytes, w);
-#pragma unroll
-            for (int j = 0; j < 4; ++j)
-                a[i + j / 2][j % 2 * 2 + r] = pack_f16(w[2 * j], w[2 * j + 1]);
+            pack_floats<F>(w, factor, i / 2, r, a);
         }
     }
 }

@@ -12,8 +12,6 @@ namespace {
 
 enum class Form { vector, slab, matrix };
 
-constexpr int kRouterRows = 2 * Mixture::kMaxExperts;  // at most, with room to spare
-
 Form form_of(const Projection& p) {
     const int n_tokens = p.input.n_tokens;
     const Matrix& first = p.matrices[0];

@@ -107,6 +107,8 @@ struct Mixture {
     constexpr int n_slots() const { return n_used + has_shared(); }
 };
 
+inline constexpr int kRouterRows = 2 * Mixture::kMaxExperts;  // at most, with room to spare
+
 // An expert, and its logit or weight.
 struct Choice {
     int expert;

@@ -1,9 +1,36 @@
-// The linear formats with blocks of 32 weights.
+// The linear formats with one scale for each block of 32 to 128 weights.
 #pragma once
 
 #include "ops/cuda/products/formats/format.cuh"
 
 namespace qn::cuda::format {
+
+// d; 128 signs
+struct Q1_0 : Quantized<GGML_TYPE_Q1_0, 36, 2, 1> {
+    QN_DECODE {
+        const uint8_t* block = chunk + 18 * (quarter / 2);
+        const uint32_t signs = Words<1>(block + 2 + quarter % 2 * 8 + 4 * half)(0);
+        Group group{{}, {load_half(block)}, {}};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) group.q[i] = (signs >> 4 * i & 15) * 0x00408102 & 2 * kEachByte;
+        return group;
+    }
+};
+
+// d; 64 fields of 2 bits
+struct Q2_0 : Quantized<GGML_TYPE_Q2_0, 72, 2, 1> {
+    QN_DECODE {
+        const uint8_t* block = chunk + 18 * quarter;
+        const Words<2> qs(block + 2 + 8 * half);
+        Group group{{}, {load_half(block)}, {}};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const uint32_t pairs = (qs(i / 4) >> i % 4 * 8 & 255) * 0x1001 & 0x000f000f;
+            group.q[i] = pairs * 0x41 & 3 * kEachByte;
+        }
+        return group;
+    }
+};
 
 // d; 16 bytes of nibbles
 struct Q4_0 : Quantized<GGML_TYPE_Q4_0, 144, 4, 8> {

@@ -27,7 +27,7 @@ struct Format {
     static constexpr int kSpan = round_up(kChunkBytes + 16 - kAlignment, 16), kPitch = kSpan | 16;
     static constexpr int kBookBytes = 0;  // of Codebooks, from the start
     // Whether files give it scales. Its blocks alone would then overflow sums of halves.
-    static constexpr bool kTakesScale = kType == GGML_TYPE_NVFP4;
+    static constexpr bool kTakesScale = kType == GGML_TYPE_NVFP4 || kType == GGML_TYPE_F8_E4M3;
 };
 
 // F::decode(chunk, quarter, half, books) gives group 2 quarter + half of a chunk in shared memory.

@@ -16,6 +16,8 @@ inline constexpr int kNarrowTile = 32, kWideTile = 96, kHopperWideTile = 128;
 // and their scales, the codebooks, and a chunk of each row.
 inline constexpr int kLongTile = 128, kLongWarpRows = 32;
 inline constexpr int kLongInputBytes = kLongTile * (kChunk + 4);
+inline constexpr int kStagedHalfBytes = kChunk;  // of a row of 16-bit floats: half a chunk
+constexpr bool has_halves(const Matrix& m) { return m.chunk_bytes == 2 * kStagedHalfBytes; }
 size_t long_shared_bytes(const Projection& p, int block_rows);
 
 // Blocks that share a multiprocessor hide each other's decoding and waiting.

@@ -28,27 +28,33 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == kLongInputBytes);
 
-// A warp's rows. A chunk waits in shared memory until both its halves are decoded.
+// A warp's rows. A chunk waits in shared memory until both its halves are decoded. Floats of
+// 16 bits come half a chunk at a time, and others straight from global memory.
 class WeightFeed {
 public:
     __device__ __forceinline__ WeightFeed(const Matrix& m, const Partition& s,
                                           const dense::Place& place, int room, int first_chunk)
-        : matrix_(m), room_(room + (warp_index() * kLongWarpRows + lane_index() / 4) * m.pitch) {
+        : matrix_(m),
+          room_(room + (m.quantized ? (warp_index() * kLongWarpRows + lane_index() / 4) * m.pitch
+                                    : warp_index() * kLongWarpRows * kStagedHalfBytes)) {
         first_ = m.row(place.upper_row()) + first_chunk * m.chunk_bytes;
 #pragma unroll
         for (int i = 0; i < 2 * kTiles; ++i) {
             const int row = place.upper_row() + i / 2 * (s.block_rows / kTiles) + i % 2;
             offsets_[i] = int(m.row(row) - m.row(place.upper_row()));
         }
-        if (!m.quantized || warp_index() * kLongWarpRows >= s.block_rows) return;
-        fetch<format::Q8_0::kSpan>(m.span, m.pitch);
+        if (warp_index() * kLongWarpRows >= s.block_rows) return;
+        if (m.quantized) fetch<format::Q8_0::kSpan>(m.span, m.pitch);
+        if (has_halves(m)) fetch_halves(0, m.n_in - first_chunk * kChunk);
     }
 
     // `size` weights remain from the current chunk on. The chunk must have arrived.
-    __device__ __forceinline__ void decode_half(int half, int size, bool is_last_chunk,
+    __device__ __forceinline__ void decode_half(int half, int size, bool is_last_step,
                                                 Weights (&a)[kTiles]) {
         with_format(matrix_.type, [&](auto format) {
             using F = decltype(format);
+            if constexpr (F::kChunkBytes == 2 * kStagedHalfBytes)
+                return decode_halves<F>(half, size, is_last_step, a);
             const int quarter = own_quarter<F>(opaque(lane_index()), size);
             const auto* const books = &at<Codebooks>(dynamic_shared<uint8_t>() + sizeof(Shared));
 #pragma unroll
@@ -61,13 +67,47 @@ public:
             if (half == 0) return;
             first_ += F::kChunkBytes;
             __syncwarp();
-            if (F::kQuantized && !is_last_chunk) fetch<F::kSpan>(F::kSpan, F::kPitch);
+            if (F::kQuantized && !is_last_step) fetch<F::kSpan>(F::kSpan, F::kPitch);
         });
     }
 
 private:
     __device__ __forceinline__ uint8_t* staged(int i, int pitch) const {
         return dynamic_shared<uint8_t>() + (room_ + 8 * i * pitch);
+    }
+
+    // 16 bytes of lane `reader`'s i-th row. Neither the readers of one unit meet in the banks, nor
+    // the writers of one reader's four.
+    __device__ __forceinline__ uint8_t* unit(int i, int index, int reader) const {
+        return dynamic_shared<uint8_t>() +
+               (room_ + 16 * ((4 * i + index) * kWarp + (reader ^ index)));
+    }
+
+    __device__ __forceinline__ void fetch_halves(int half, int size) const {
+        const int lane = lane_index(), index = lane % 4;
+#pragma unroll
+        for (int quarter = 0; quarter < 4; ++quarter) {
+            const int first = (quarter * kQuarter < size ? quarter * kQuarter : 0) + 32 * half;
+#pragma unroll
+            for (int i = 0; i < 2 * kTiles; ++i) {
+                cp_async_weights(unit(i, index, lane - index + quarter),
+                                 first_ + offsets_[i] + 2 * first + 16 * index, true);
+            }
+        }
+    }
+
+    template <class F>
+    __device__ __forceinline__ void decode_halves(int half, int size, bool is_last_step,
+                                                  Weights (&a)[kTiles]) {
+#pragma unroll
+        for (int i = 0; i < 8 * kTiles; ++i) {
+            float w[8];
+            F::load(unit(i / 4, i % 4, lane_index()), w);
+            pack_floats<F>(w, 1, i % 4, i / 4 % 2, a[i / 8]);
+        }
+        __syncwarp();
+        first_ += half * F::kChunkBytes;
+        if (!is_last_step) fetch_halves(1 - half, size - half * kChunk);
     }
 
     template <int kMaxSpan>

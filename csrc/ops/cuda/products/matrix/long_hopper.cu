@@ -67,7 +67,7 @@ public:
         } else {
             cp_async_wait(), __syncwarp();
 #pragma unroll
-            for (int r = 0; r < 2; ++r) decode<F>(piece<F>(r, lane), 0, 0, books_, 1, r, a);
+            for (int r = 0; r < 2; ++r) decode<F>(piece<F>(r, lane), 0, 0, books_, scale_, r, a);
             __syncwarp();
             if (half == 0 || !is_last_chunk) fetch<F>(half, 1 - half);
         }
@@ -101,8 +101,9 @@ private:
                         row + ((exists ? quarter * kQuarter : 0) + 32 * half) * F::kBytes;
 #pragma unroll
                     for (int i = 0; i < 32 * F::kBytes; i += 64) {
-                        cp_async(piece<F>(r, lane / 4 * 4 + quarter) + i + lane % 4 * 16,
-                                 from + i + lane % 4 * 16);
+                        const int own = i + lane % 4 * 16;
+                        if (own < 32 * F::kBytes)
+                            cp_async(piece<F>(r, lane / 4 * 4 + quarter) + own, from + own);
                     }
                 }
             }

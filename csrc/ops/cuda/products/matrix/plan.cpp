@@ -29,7 +29,9 @@ void run(Job& job, dim3 blocks, void* stream) {
 bool suits_long_kernel(const Projection& p) {
     const int n_tokens = p.input.n_tokens;
     const Matrix& first = p.matrices[0];
-    if (!is_hopper()) return first.quantized && n_tokens > kWideTile;
+    // It sums in halves, which a router's few rows need not.
+    const bool is_staged = first.quantized || (has_halves(first) && p.width() > kRouterRows);
+    if (!is_hopper()) return is_staged && n_tokens > kWideTile;
     // Hopper's also stages floats, which makes it the faster for a router at any length. With half
     // a tile of tokens it starts sooner than the general kernel, but streams more slowly.
     constexpr int64_t kFewWeights = 28 << 20;
@@ -63,7 +65,8 @@ Job experts_job(decltype(Job::role) role, const Mixture& m, const Dispatch& d) {
 
 size_t long_shared_bytes(const Projection& p, int block_rows) {
     int pitch = 0;
-    for (const Matrix& m : p.matrices) pitch = std::max(pitch, m.quantized ? m.pitch : 0);
+    for (const Matrix& m : p.matrices)
+        pitch = std::max(pitch, m.quantized ? m.pitch : has_halves(m) * kStagedHalfBytes);
     // Decoding may read a word past the last row.
     return kLongInputBytes + p.input.books.bytes + block_rows * pitch + 16;
 }

@@ -54,9 +54,7 @@ public:
             float w[8] = {};
             if (first / kQuarter * kQuarter < size_)
                 F::load(first_ + int64_t(row) * run_.row_bytes + first * F::kBytes, w);
-#pragma unroll
-            for (int j = 0; j < 4; ++j)
-                a[2 * piece + j / 2][j % 2 * 2 + r] = pack_f16(w[2 * j], w[2 * j + 1]);
+            pack_floats<F>(w, run_.scale, piece, r, a);
         }
     }
 

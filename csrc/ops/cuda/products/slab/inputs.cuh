@@ -1,7 +1,7 @@
 // A consumer's chunk of an item's tokens, as right operands of the tensor cores.
 #pragma once
 
-#include "ops/cuda/float4.cuh"
+#include "ops/cuda/products/halves.cuh"
 #include "ops/cuda/products/parts.cuh"
 #include "ops/cuda/products/slab/block.cuh"
 
@@ -46,7 +46,8 @@ public:
 #pragma unroll 1
         for (int done = 0; done < n_tokens_; done += n_teams_) {
             const int column = min(done + team_, n_tokens_ - 1);
-            Halves halves = to_halves(swiglu(item_.rows[column]));
+            const Floats hidden = swiglu(item_.rows[column]);
+            Halves halves = Halves::of(hidden.low, hidden.high);
             halves.unit *= item_.weights[column];
             hand_over(halves, done);
         }
@@ -66,11 +67,6 @@ private:
     // A lane's share of a chunk: four from each half, so that loads are whole cache lines.
     struct Floats {
         float4 low, high;
-    };
-
-    struct Halves {
-        uint2 low, high;
-        float unit;
     };
 
     // The pieces of each of a column's four lanes. Gaps spread them over the banks.
@@ -103,7 +99,7 @@ private:
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
             squares[i] = dot(raw[i].low, raw[i].low, dot(raw[i].high, raw[i].high));
-            halves[i] = to_halves({raw[i].low * norm.low, raw[i].high * norm.high});
+            halves[i] = Halves::of(raw[i].low * norm.low, raw[i].high * norm.high);
         }
         // Lanes 8 i to 8 i + 7 get the i-th sum.
         const float sum = warp_sum<8>(
@@ -131,21 +127,6 @@ private:
             up = {up.low * factor, up.high * factor};
         }
         return {silu(gate.low) * up.low, silu(gate.high) * up.high};
-    }
-
-    // Stretches the warp's chunk over the range of halves.
-    __device__ __forceinline__ static Halves to_halves(const Floats& v) {
-        constexpr float kRange = 16384;
-        const auto top = [](float4 a) {
-            return fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(a.z), fabsf(a.w)));
-        };
-        const float own = fmaxf(fmaxf(top(v.low), top(v.high)), 1e-30f);
-        const float largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(own)));
-        const float factor = kRange * fast_reciprocal(largest);
-        const float4 a = v.low * factor, b = v.high * factor;
-        return {{pack_f16(a.x, a.y), pack_f16(a.z, a.w)},
-                {pack_f16(b.x, b.y), pack_f16(b.z, b.w)},
-                largest * (1 / kRange)};
     }
 
     // Gives columns `done` + i the halves of team i.

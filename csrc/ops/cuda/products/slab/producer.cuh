@@ -45,7 +45,7 @@ __device__ __forceinline__ void copy_by_lanes(uint8_t* to, const uint8_t* from, 
 __device__ __forceinline__ void prefetch_floats(const Run& run, int first_row, int producer) {
     constexpr int kLine = 128;
     const int bytes = min(run.n_chunks * kChunk, run.n_in - run.first_chunk * kChunk) *
-                      (run.type == GGML_TYPE_F32 ? 4 : 2);
+                      quotient(run.row_bytes, run.n_in);
 #pragma unroll 1
     for (int row = first_row + producer; row < min(first_row + run.slab_rows(), run.n_rows);
          row += kProducers) {

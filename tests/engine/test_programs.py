@@ -1,4 +1,4 @@
-"""Decoding on CUDA, where many of a lone token's ops become one kernel."""
+"""Decoding on CUDA, where many of a short step's ops become one kernel."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -36,11 +36,14 @@ def path(request, gpu, tmp_path_factory):
     return draft.write(tmp_path_factory.mktemp("model") / "m.gguf")
 
 
-def test_a_token_takes_few_launches_and_each_op_is_timed(path, cuda):
+@pytest.mark.parametrize(
+    "lengths, tentative", [((1,), False), ((4,), True), ((1, 1, 1), False), ((1, 2), False)]
+)
+def test_a_step_takes_few_launches_and_each_op_is_timed(path, cuda, lengths, tentative):
     with open_model(path, cuda) as model:
         stepper = Stepper(model)
         stepper.context.inspect("profile")
-        ops = stepper.step(1)["ops"]
+        ops = stepper.step(*lengths, tentative=tentative)["ops"]
     assert sum(op["launches"] for op in ops) <= 2 * LAYERS
     calls = {op["name"]: op["calls"] for op in ops}
     assert calls["delta_net"] == LAYERS * 3 // 4
@@ -57,6 +60,16 @@ def test_decoding_matches_the_reference(path, cuda, placement, monkeypatch):
     }
     with open_model(path, **{"device": cuda} | options[placement]) as model:
         recording = record(model, [Step()] * N_TOKENS)
+    follow_ties(recording, monkeypatch)
+    expected = reference.Model(load_weights(path)).eval(recording.tokens)
+    errors = np.abs(recording.untraced_logits - expected).mean(axis=1)
+    assert errors.max() < row_bound(cuda), errors.round(4)
+
+
+@pytest.mark.parametrize("size", range(2, 9))
+def test_steps_of_a_few_tokens_match_the_reference(path, cuda, size, monkeypatch):
+    with open_model(path, cuda) as model:
+        recording = record(model, [Step(size), Step(), Step(size), Step(2), Step(size)])
     follow_ties(recording, monkeypatch)
     expected = reference.Model(load_weights(path)).eval(recording.tokens)
     errors = np.abs(recording.untraced_logits - expected).mean(axis=1)

@@ -44,4 +44,5 @@ qn_hopper_sources(qn_core products/matrix/experts_narrow_hopper.cu
     products/matrix/experts_wide_hopper.cu
     products/matrix/kernel_hopper.cu
     products/matrix/long_hopper.cu)
-target_sources(qn_core PRIVATE program/kernel.cu program/partition.cpp program/program.cpp)
+target_sources(qn_core PRIVATE program/kernel.cu program/partition.cpp program/program.cpp
+    program/resources.cpp)

@@ -15,7 +15,7 @@ inline constexpr int kMaxGridHeight = 65535;  // and depth
 // machine can test every path, QWEN3NEXT_CUDA_BASELINE=1 leaves only the features of the RTX 30 and
 // 40 cards, and QWEN3NEXT_CUDA_BASELINE=rtx50 those of the RTX 50.
 struct Gpu {
-    int n_sms;
+    int n_sms, l2_bytes;
     size_t shared_bytes;     // the most that one block can have
     size_t sm_shared_bytes;  // of all blocks on a multiprocessor
     bool has_cooperative_launch;

@@ -31,6 +31,7 @@ Gpu describe(int ordinal) {
     const bool is_recent = compiled_architecture() >= 90, is_hopper = is_recent && capability == 90;
     Gpu gpu{};
     gpu.n_sms = read(cudaDevAttrMultiProcessorCount);
+    gpu.l2_bytes = read(cudaDevAttrL2CacheSize);
     gpu.shared_bytes = size_t(read(cudaDevAttrMaxSharedMemoryPerBlockOptin));
     gpu.sm_shared_bytes = size_t(read(cudaDevAttrMaxSharedMemoryPerMultiprocessor));
     gpu.has_cooperative_launch = read(cudaDevAttrCooperativeLaunch);

@@ -67,6 +67,11 @@ __device__ __forceinline__ void store_relaxed(float* p, float x) {
     asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(p), "f"(x));
 }
 
+// Of its bits.
+__device__ __forceinline__ void increment_relaxed(float* p) {
+    asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory");
+}
+
 // Belongs in a loop that waits for another block's store_relaxed(). Only the emulator needs it.
 __device__ __forceinline__ void yield() {}
 
@@ -74,6 +79,12 @@ __device__ __forceinline__ uint64_t clock_ns() {
     uint64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     return now;
+}
+
+// For less time than a warp can sleep.
+__device__ __forceinline__ void spin(int cycles) {
+    for (const int64_t start = clock64(); clock64() - start < cycles;) {
+    }
 }
 
 __device__ __forceinline__ void prefetch_l2(const void* p) {

@@ -38,6 +38,7 @@ DeltaArgs net_args(const DeltaNet& op, const SpanSet& set, Tensor table, Tensor 
     args.spans = set.is_short ? row<DeltaSpan>(table) : nullptr;
     args.conv_at = int(op.state.state());
     args.recurrent_at = args.conv_at + int(op.state.layout.recurrent());
+    args.record_at = op.state.record();
     return args;
 }
 
@@ -95,7 +96,7 @@ Tensor CudaTier::delta_net(Builder& builder, const DeltaNet& op) {
             if (sets[i].is_plain) {
                 delta_step(args, counters, call.stream);
             } else if (sets[i].is_short) {
-                delta_short_spans(args, op.state, counters, call.stream);
+                delta_short_spans(args, counters, call.stream);
             } else {
                 args.net.conv_state = states[i] + args.conv_at,
                 args.state = states[i] + args.recurrent_at;
@@ -104,8 +105,11 @@ Tensor CudaTier::delta_net(Builder& builder, const DeltaNet& op) {
         }
     };
     Describe describe;
-    if (sets.back().is_plain)
-        describe = [=](Tensor y) { return ProgramOp{net_args(op, sets[0], table, y)}; };
+    if (const SpanSet set = sets.back(); set.is_short) {
+        describe = [=](Tensor y) {
+            return ProgramOp{ShortSpans{net_args(op, set, table, y), set.n_rows, set.is_plain}};
+        };
+    }
     return builder.kernel(GGML_TYPE_F32, {op.z->ne[0], op.z->ne[1]},
                           {op.qkv, op.z, op.gates, table}, run, workspace, describe);
 }

@@ -229,7 +229,7 @@ private:
     // Returns how many nodes from `first` on have become one kernel.
     size_t enqueue_program(Leg& leg, size_t first, cudaStream_t stream) {
         const Lane& lane = lanes_.at(leg.segment.device);
-        if (!lane.exchange || !leg.capturable || builder_->step().n_rows > 1) return 0;
+        if (!lane.exchange || !leg.capturable || builder_->step().n_rows > kProgramTokens) return 0;
         std::vector<ProgramOp> ops;
         for (size_t i = first; i < leg.nodes.size() && leg.nodes[i]->describe; ++i)
             ops.push_back(std::any_cast<ProgramOp>(leg.nodes[i]->describe(leg.nodes[i]->tensor)));

@@ -66,7 +66,8 @@ qn_cuda_test(attention TESTS attention_test.cpp
 qn_cuda_test(products
     TESTS products_bench.cpp products_test.cpp program_bench.cpp program_test.cpp
         layer_stack.cpp random_matrix.cpp
-    KERNELS counters.cpp delta/step.cu program/kernel.cu program/partition.cpp program/program.cpp
+    KERNELS counters.cpp delta/step.cu delta/short_spans.cu delta/commit.cu
+        program/kernel.cu program/partition.cpp program/program.cpp program/resources.cpp
         products/matrix/plan.cpp products/matrix/kernel.cu products/matrix/long.cu
         products/choice.cu products/convert.cu products/parts.cu products/matrix/dispatch.cu
         products/matrix/experts.cpp products/vector/experts_down.cu

@@ -229,10 +229,11 @@ void check_spans(const Problem& p, bool is_tentative) {
     DeltaArgs args = device.args(0);
     args.spans = spans.data();
     args.conv_at = int(layer.state()), args.recurrent_at = int(layer.state() + layout.recurrent());
+    args.record_at = layer.record();
     if (p.n_tokens == 1 && !is_tentative) {
         delta_step(args, device.counters.data(), nullptr);
     } else {
-        delta_short_spans(args, layer, device.counters.data(), nullptr);
+        delta_short_spans(args, device.counters.data(), nullptr);
     }
     if (is_tentative) {
         expect("  left alone", states.read() == start);

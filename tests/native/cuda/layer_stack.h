@@ -1,4 +1,4 @@
-// A lone token's way through some layers, for the programs' checks and benchmarks.
+// A few tokens' way through some layers, for the programs' checks and benchmarks.
 #pragma once
 
 #include <deque>
@@ -34,6 +34,20 @@ inline constexpr LayerTypes kLight{kQ4, kQ4, kF32, kQ4, kQ4, kQ4, kQ4},
     kHeavy{kQ6, kQ4, kF32, kQ4, kQ4, kQ6, kQ4},
     kLowBit{kQ8, kQ8, kF32, GGML_TYPE_IQ3_XXS, GGML_TYPE_IQ3_XXS, GGML_TYPE_Q3_K, kQ8};
 
+struct SpanShape {
+    int n_tokens = 1;
+    bool is_tentative = false;
+};
+
+// Span i belongs to sequence i.
+using StepShape = std::vector<SpanShape>;
+
+inline int n_rows(const StepShape& spans) {
+    int count = 0;
+    for (const SpanShape& span : spans) count += span.n_tokens;
+    return count;
+}
+
 // Delta layers whose activations take turns in the same few buffers, and an output layer if there
 // is a vocabulary.
 class LayerStack {
@@ -43,31 +57,42 @@ public:
     size_t n_ops() const { return ops_.size(); }
     double weight_bytes() const { return weight_bytes_; }  // that a token reads
 
+    // At first a step is a lone token.
+    void set_step(const StepShape& spans, int first_sequence = 0);
+
     // Returns the number of ops in each program.
     std::vector<size_t> step(bool with_programs, void* stream = nullptr,
                              uint64_t* stamps = nullptr) const;
 
-    // Each token's result, then the last one's delta net, the state and any logits.
-    std::vector<std::vector<float>> run(const std::vector<std::vector<float>>& tokens,
-                                        bool with_programs) const;
+    // The results of all tokens, of their last delta net and of any output layer, and the states
+    // once all is committed. Without programs the tokens go one by one, with a kernel for each op.
+    std::vector<std::vector<float>> run(const std::vector<float>& tokens, const StepShape& spans,
+                                        bool with_programs);
 
 private:
+    using Rows = cuda::TokenRows;
+    static constexpr int kTokens = cuda::kProgramTokens, kWide = 1 << 15;
+
+    DeltaSpan span_of(int sequence, const SpanShape& shape, int first_row) const;
+    void commit(const StepShape& spans) const;
     void launch(const cuda::ProgramOp& op, void* stream) const;
     cuda::Matrix weights(ggml_type type, int n_in, int n_out, int n_experts = 1);
     const float* floats(int n, float deviation, float mean = 0);
-    cuda::Projection projection(float* x, bool normed, const std::vector<cuda::Matrix>& matrices,
-                                float* y, float* residual = nullptr);
-    void add_delta_net(const LayerTypes& t, float* state);
+    cuda::Projection projection(Rows x, bool normed, const std::vector<cuda::Matrix>& matrices,
+                                Rows y, Rows residual = {});
+    void add_delta_net(const LayerTypes& t, int layer);
     void add_dense(const LayerTypes& t);
     void add_experts(const LayerTypes& t);
 
     const LayerShape s_;
-    const DeltaHeads heads_;
-    const size_t layer_state_;
+    const DeltaLayout layout_;
+    const int n_layers_, n_vocab_;
     const std::vector<float> first_state_;
-    const Buffer<float> state_, logits_;
-    const Buffer<float> x_{random_floats(s_.n_embd)}, middle_{size_t(s_.n_embd)};
-    const Buffer<float> mixed_{size_t(heads_.value_width())}, wide_{1 << 15}, workspace_{1 << 16};
+    const Buffer<float> states_, records_, logits_;
+    const Buffer<float> x_{random_floats(kTokens * s_.n_embd)}, middle_{x_.size()};
+    const Buffer<float> mixed_{size_t(kTokens * layout_.heads.value_width())};
+    const Buffer<float> wide_{kTokens * kWide}, workspace_{1 << 22};
+    const Buffer<DeltaSpan> table_{kTokens};
     std::deque<RandomMatrix> matrices_;
     std::deque<Buffer<float>> vectors_;
     std::vector<cuda::ProgramOp> ops_;

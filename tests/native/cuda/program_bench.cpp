@@ -1,4 +1,4 @@
-// One token through four layers of each model, and where the time goes.
+// A step through four layers of each model, and where the time goes.
 #include <cstdio>
 
 #include "layer_stack.h"
@@ -10,9 +10,7 @@ using namespace test;
 
 constexpr int kLayers = 4;  // more than L2 holds
 
-void time_layers(const std::string& name, const LayerShape& shape, const LayerTypes& even = kLight,
-                 const LayerTypes& odd = kHeavy) {
-    const LayerStack stack(shape, {even, odd, even, odd});
+void time_step(const std::string& name, const LayerStack& stack) {
     measure(name + ", a kernel for each op", 8, stack.weight_bytes(), 0,
             [&](void* stream, int) { stack.step(false, stream); });
     const Buffer<uint64_t> stamps(stack.n_ops());
@@ -26,6 +24,26 @@ void time_layers(const std::string& name, const LayerShape& shape, const LayerTy
         std::printf(" %.1f", 1e-3 * double(starts[op + 1] - starts[op]));
     std::printf("\n");
 }
+
+void time_layers(const std::string& name, const LayerShape& shape, const LayerTypes& even = kLight,
+                 const LayerTypes& odd = kHeavy) {
+    time_step(name, LayerStack(shape, {even, odd, even, odd}));
+}
+
+void time_tokens(const std::string& name, const LayerShape& shape) {
+    LayerStack stack(shape, {kLight, kHeavy, kLight, kHeavy});
+    for (const int n_tokens : {2, 3, 4, 6, 8}) {
+        stack.set_step({{n_tokens, true}});
+        time_step(join(name, ", a span of ", n_tokens), stack);
+    }
+    stack.set_step(StepShape(4));
+    time_step(name + ", 4 sequences", stack);
+}
+
+const Benchmark several("programs: several tokens", [] {
+    time_tokens("35B", k35B);
+    time_tokens("80B", k80B);
+});
 
 const Benchmark dense("programs: dense layers", [] {
     time_layers("4B", k4B);

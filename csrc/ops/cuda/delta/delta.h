@@ -38,6 +38,9 @@ struct DeltaArgs {
     // memory. Its layer's arrays then start so many floats into each span's.
     const DeltaSpan* spans = nullptr;
     int conv_at = 0, recurrent_at = 0;
+    int64_t record_at = 0;
+
+    constexpr DeltaLayout layout() const { return {heads, net.n_taps}; }
 
     // With both states of one sequence at index 0. It reads the table.
     constexpr DeltaArgs of_sequence(int seq) const {
@@ -58,8 +61,7 @@ struct DeltaArgs {
 void delta_step(const DeltaArgs& args, unsigned* counters, void* stream);
 
 // The net on the table's spans, of up to kShortSpan tokens each. `counters` is as above.
-void delta_short_spans(const DeltaArgs& args, const DeltaState& layer, unsigned* counters,
-                       void* stream);
+void delta_short_spans(const DeltaArgs& args, unsigned* counters, void* stream);
 
 // As ops/commit.h has it.
 void delta_commit(const DeltaLayout& layout, int n_layers, const DeltaSpan* spans, int n_spans,

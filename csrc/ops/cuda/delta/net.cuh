@@ -28,9 +28,13 @@ __device__ __forceinline__ void load_taps(float (&taps)[kMaxConvTaps], const Del
 class ConvState {
 public:
     __device__ ConvState(const DeltaArgs& args, int seq, int channel)
+        : ConvState(args, args.net.conv_state + seq * args.layout().conv_size() + channel) {}
+
+    // `oldest` is the channel's place in the first row that is stored.
+    __device__ ConvState(const DeltaArgs& args, float* oldest)
         : first_row_(kMaxConvTaps - args.net.n_taps),
           stride_(args.heads.channels()),
-          data_(args.net.conv_state + int64_t(seq) * (args.net.n_taps - 1) * stride_ + channel) {}
+          data_(oldest) {}
 
     template <class T>
     __device__ T read(int row) const {

@@ -41,16 +41,16 @@ __device__ __forceinline__ void store_history(const ConvChannel& conv) {
 
 template <int kDim>
 __global__ void __launch_bounds__(2 * kDim, 1)
-    short_spans(const DeltaArgs all, const DeltaState layer, unsigned* counters) {
+    short_spans(const DeltaArgs all, unsigned* counters) {
     Shared<kDim>& shared = *dynamic_shared<Shared<kDim>>();
     start_next_grid();
     const int head = blockIdx.x, seq = blockIdx.y;
     const DeltaSpan span = all.spans[seq];
     const DeltaArgs args = all.of_sequence(seq);
     const DeltaHeads& heads = args.heads;
-    const DeltaLayout& layout = layer.layout;
+    const DeltaLayout layout = args.layout();
     const int key_head = heads.key_head(head), n_tokens = span.n_tokens;
-    float* const record = span.records ? span.records + layer.record() : nullptr;
+    float* const record = span.records ? span.records + args.record_at : nullptr;
     const bool records_keys = record && head == heads.value_head(key_head, 0);
     StateRows<kDim, 4> state(args.state + head * kDim * kDim, int(threadIdx.x));
 
@@ -131,11 +131,10 @@ __global__ void __launch_bounds__(2 * kDim, 1)
 
 }  // namespace
 
-void delta_short_spans(const DeltaArgs& args, const DeltaState& layer, unsigned* counters,
-                       void* stream) {
+void delta_short_spans(const DeltaArgs& args, unsigned* counters, void* stream) {
     DeltaWidths::dispatch(args.heads.key_dim, [&](auto dim) {
         const Grid grid{dim3(args.heads.n_value, args.n_seqs), 2 * dim(), sizeof(Shared<dim()>)};
-        launch(short_spans<dim()>, grid, stream, args, layer, counters);
+        launch(short_spans<dim()>, grid, stream, args, counters);
     });
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "ops/cuda/common.cuh"
+#include "ops/cuda/program/pass.h"
 
 namespace qn::cuda::program {
 
@@ -14,10 +15,24 @@ __device__ __forceinline__ void publish(float* to, float x) {
 }
 
 // By one warp of each block.
-__device__ __forceinline__ void unpublish(float* values, int count) {
+__device__ __forceinline__ void unpublish(float* values, int n_tokens, int count) {
 #pragma unroll 1
-    for (int i = 4 * (blockIdx.x * kWarp + lane_index()); i < count; i += 4 * kWarp * gridDim.x)
-        at<uint4>(values + i) = {kUnpublished, kUnpublished, kUnpublished, kUnpublished};
+    for (; n_tokens > 0; --n_tokens, values += kTokenStride) {
+#pragma unroll 1
+        for (int i = 4 * (blockIdx.x * kWarp + lane_index()); i < count; i += 4 * kWarp * gridDim.x)
+            at<uint4>(values + i) = {kUnpublished, kUnpublished, kUnpublished, kUnpublished};
+    }
+}
+
+// An unpublished word can count the warps that have come to some point.
+__device__ __forceinline__ void count_in(float* counter) {
+    __syncwarp();
+    if (lane_index() == 0) increment_relaxed(counter);
+}
+
+__device__ __forceinline__ void await_count(const float* counter, unsigned n_warps) {
+    while (__float_as_uint(load_relaxed(counter)) != kUnpublished + n_warps) yield();
+    __syncwarp();
 }
 
 // A warp repeats read(), which returns a struct of what load_relaxed() gave it, until that is

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/cuda/products/choice.cuh"
-#include "ops/cuda/program/delta_net.cuh"
+#include "ops/cuda/program/block.cuh"
 #include "ops/cuda/program/piece.cuh"
 
 namespace qn::cuda::program {
@@ -24,6 +24,7 @@ public:
         for (int pass = 0; pass < program_.n_passes; ++pass) {
             const Task& task = shared().tasks[pass];
             if (task.kind == Work::kDeltaNet) continue;
+            if (kBulk && task.kind == Work::kGated && task.logits) look_ahead(pass);
 #pragma unroll 1
             for (int index = 0; index < task.n_turns; ++index) {
                 const Turn turn(task, index);
@@ -32,13 +33,31 @@ public:
                     fetch(pass, turn, first);
             }
         }
-        push_convs();
     }
 
 private:
     __device__ __forceinline__ static void wait(Barrier (&barriers)[Ring::kStages], int piece) {
         Barrier& barrier = barriers[Ring::stage_of(piece)];
         kBulk ? barrier.wait(Ring::phase_of(piece)) : barrier.poll(Ring::phase_of(piece));
+    }
+
+    // Memory would be idle until the experts are chosen, so the weights that follow theirs go to
+    // L2. Asked for at once, they would hold up the results that travel meanwhile.
+    __device__ __forceinline__ void look_ahead(int experts_up) const {
+        constexpr int kStep = 4 << 10, kStepCycles = 350;  // about a block's share of the bandwidth
+        if (experts_up + 2 >= program_.n_passes) return;
+        const Task& task = shared().tasks[experts_up + 2];
+        if (task.kind != Work::kProject) return;
+        const Strip& strip = task.strips[0];
+        const int bytes =
+            min(int64_t(task.n_rows) * strip.row_bytes, int64_t(program_.resources.ahead_bytes));
+        Barrier& routed = shared().finished[experts_up - 1];
+#pragma unroll 1
+        for (int done = 0; done + kStep <= bytes; done += kStep) {
+            if (__any_sync(kAllLanes, routed.has_ended(0))) break;
+            prefetch_by_warp(strip.data + done, kStep);
+            spin(kStepCycles);
+        }
     }
 
     // Up to 32 of the turn's pieces.
@@ -64,8 +83,7 @@ private:
 #pragma unroll 1
         for (; next_ < first + count; next_ += n_fetchers) {
             const Runs runs = piece.runs.in_lane(next_ - first);
-            uint8_t* const to =
-                dynamic_shared<uint8_t>() + __shfl_sync(kAllLanes, place, next_ - first);
+            uint8_t* const to = shared(__shfl_sync(kAllLanes, place, next_ - first));
             const int n_gone = __shfl_sync(kAllLanes, n_evicted, next_ - first),
                       earlier = __shfl_sync(kAllLanes, awaited, next_ - first);
 #pragma unroll 1
@@ -107,20 +125,6 @@ private:
         all.rank(n_used, shared().shortlist, best);
         shared().chosen[choice].arrive();
         return best;
-    }
-
-    // The pass after a delta net has had results from all of its parts, which have therefore read
-    // the conv's state.
-    __device__ __forceinline__ void push_convs() const {
-#pragma unroll 1
-        for (int pass = 0; pass < program_.n_passes; ++pass) {
-            const Task& task = shared().tasks[pass];
-            if (task.kind != Work::kDeltaNet ||
-                task.delta_net % program_.resources.n_fetchers != rank_)
-                continue;
-            wait_for(shared().finished[pass + 1]);
-            push_conv(shared().delta_nets[task.delta_net]);
-        }
     }
 
     const Program& program_;

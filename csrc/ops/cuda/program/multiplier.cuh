@@ -12,7 +12,7 @@ __device__ __forceinline__ gemv::Values await_heads(const Task& task, const Job&
     const float* const squares = job.norm + lane_index() % kHeadParts * kPartRows;
     const float* const x = job.x;
     const float eps = task.eps;
-    const bool keeps_normed = job.keeps_normed;
+    float* const normed = task.normed ? task.normed + job.column * kChunk : nullptr;
     const int size = job.size, second = size > kDeltaDim ? kDeltaDim : 0;
     struct Input {
         gemv::Values x;
@@ -27,7 +27,7 @@ __device__ __forceinline__ gemv::Values await_heads(const Task& task, const Job&
         const float factor = rms_factor(warp_sum<kHeadParts>(input.squares[head]), kDeltaDim, eps);
         for (int i = 0; i < 4; ++i) input.x.v[4 * head + i] *= factor;
     }
-    if (keeps_normed) input.x.store(task.normed + job.column * kChunk, size);
+    if (normed) input.x.store(normed, size);
     return input.x;
 }
 
@@ -38,7 +38,7 @@ __device__ __noinline__ inline void convert(int pass, int parity, int warp) {
     const bool is_quantized = job.is_quantized;
     const float earlier_squares =
         job.accumulates && lane_index() == 0 ? shared().squares[member] : 0;
-    uint8_t* const input = shared().inputs + job.input;
+    uint8_t* const input = shared(16 * job.input);
     gemv::Values x;
     float squares = 0;
     // The last pass's terms are then free, and its results have had time to arrive.
@@ -70,28 +70,26 @@ __device__ __forceinline__ void multiply(int pass, int parity, Meetings meetings
     const bool converts = job.converts, goes_ahead = converts && job.opens_pass;
     if (converts) convert(pass, parity, warp);
     const LaneRows rows = plan.rows[job.strip][lane_index()];
-    const int upper = rows.upper + ((rows.upper_skew + job.skew) & 15) + job.offset,
-              lower = rows.lower + ((rows.lower_skew + job.skew) & 15) + job.offset;
-    const int piece_step = job.piece_step, end_piece = job.end_piece, term_step = job.term_step;
+    const int upper = rows.upper_at(job), lower = rows.lower_at(job);
     int piece = job.piece, term = job.term + rows.term;
-    const int size = job.size, input = job.input, member = job.member;
+    const int size = job.size, input = job.input;
     const bool accumulates = job.accumulates && rows.has_term;
     meetings.inputs_ready(goes_ahead);
 
-    const Tile tile(shared().inputs + input, size, &shared().books);
-    const float unit = shared().units[member];
+    const Tile tile(shared(16 * input), size, &shared().books);
     Ring& ring = shared().ring;
+    // What is not needed at once stays in shared memory, for want of registers.
 #pragma unroll 1
     do {
         const int stage = Ring::stage_of(piece);
         wait_for(ring.filled[stage], Ring::phase_of(piece));
-        const uint8_t* const weights = dynamic_shared<uint8_t>() + ring.places[stage];
-        const float before = accumulates ? shared().terms[term] : 0;
+        const uint8_t* const weights = shared(ring.places[stage]);
+        const float before = accumulates ? *term_at(term) : 0;
         const float sum = Tile::reduce(tile.multiply(weights + upper, weights + lower));
-        if (rows.has_term) shared().terms[term] = before + unit * sum;
+        if (rows.has_term) *term_at(term) = before + shared().units[job.member] * sum;
         ring.drained[stage].arrive();
-        term += term_step;
-    } while ((piece += piece_step) < end_piece);
+        term += job.term_step;
+    } while ((piece += job.piece_step) < job.end_piece);
 }
 
 // Inlined in the loop over turns, every format would keep values of its own in registers.

@@ -1,4 +1,4 @@
-// A lone token's ops, many of them in one kernel. Plain C++: it can be included without CUDA's
+// The ops of a few tokens, many of them in one kernel. Plain C++: it can be included without CUDA's
 // headers. docs/internals/cuda.md has the design.
 #pragma once
 
@@ -11,25 +11,34 @@
 
 namespace qn::cuda {
 
+inline constexpr int kProgramTokens = kShortSpan;  // the most in a step
+
+// The delta net on a table of spans.
+struct ShortSpans : DeltaArgs {
+    int n_rows;
+    bool is_plain;  // every span is one token, and none is tentative
+};
+
 struct ExpertsUp : Mixture {};
 struct ExpertsDown : Mixture {};
 
 // Each op of a program reads the result of the one before. Results may reuse the memory of any
 // that no later op reads, as they may between kernels.
 struct ProgramOp {
-    std::variant<Projection, GatedProjection, DeltaArgs, ExpertsUp, ExpertsDown> what;
+    std::variant<Projection, GatedProjection, ShortSpans, ExpertsUp, ExpertsDown> what;
 };
 
 // Device memory through which a program's blocks reach each other. It serves one stream. Programs
 // take turns with its two halves, and each empties the other.
 class Exchange {
 public:
-    static constexpr int kFloats = 256 << 10;  // in each half
+    // Of each token in each half. A lone token may take the others' room too.
+    static constexpr int kTokenFloats = 128 << 10, kFloats = kProgramTokens * kTokenFloats;
 
     // What a block leaves for its successor in the next program.
-    struct alignas(8) Turnover {
-        int half;     // the offset of the one to use
-        int n_stale;  // floats to empty in the other
+    struct alignas(16) Turnover {
+        int half;               // the offset of the one to use
+        int n_tokens, n_stale;  // floats of each to empty in the other
     };
 
     Exchange();

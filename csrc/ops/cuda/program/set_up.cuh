@@ -19,12 +19,24 @@ __device__ __forceinline__ void copy_by_warp(T& to, const T& from) {
     __syncwarp();
 }
 
-__device__ __forceinline__ void resolve(const Pass& pass, Task& task) {
+__device__ __forceinline__ void skip_tokens(Task& task, int count) {
+    const int published = count * kTokenStride;
+    task.x.data += count * task.x.stride;
+    if (task.residual.data) task.residual.data += count * task.residual.stride;
+    if (task.squares) task.squares += published;
+    if (task.normed) task.normed += count * task.n_in;
+    if (task.logits) task.logits += published, task.shared_logit += published;
+    if (task.published) task.published += published;
+    if (task.y) task.y += count * task.y_stride;
+}
+
+__device__ __forceinline__ void resolve(const Pass& pass, int n_tokens, Task& task) {
     copy_by_warp<Work>(task, pass);
     const int block = int(blockIdx.x);
     if (pass.kind == Work::kDeltaNet) {
         if (lane_index() != 0) return;
-        const int n_parts = pass.n_out / kPartRows, n_teams = kFinishers * int(gridDim.x);
+        const int n_parts = pass.n_slots * pass.n_out / kPartRows,
+                  n_teams = kFinishers * int(gridDim.x);
         task.sweep.n_slices = task.sweep.n_sides = 1;
         task.n_turns = quotient(max(n_parts - block, 1) + n_teams - 1, n_teams);
         return;
@@ -39,8 +51,8 @@ __device__ __forceinline__ void resolve(const Pass& pass, Task& task) {
     if (lane_index() != 0) return;
 
     const Share share = pass.shares[index];
-    const int rank = block - share.first_block,
-              slot = is_routed ? min(quotient(rank, share.slot_blocks), pass.n_used - 1) : 0;
+    const int rank = quotient(block - share.first_block, share.n_crews),  // within its crew
+        slot = is_routed ? min(quotient(rank, share.slot_blocks), pass.n_used - 1) : 0;
     const int first_row = (rank - slot * share.slot_blocks) * share.block_rows;
     const int n_rows = max(min(share.n_rows - first_row, share.block_rows), 0);
     const int round_rows = share.sweep.round_rows;
@@ -52,17 +64,23 @@ __device__ __forceinline__ void resolve(const Pass& pass, Task& task) {
     if (task.published) task.published += offset;
     if (task.y) task.y += offset;
     if (task.residual.data) task.residual.data += first_row;
+    if (rank > 0) task.normed = nullptr;
+    if (n_tokens == 1) return;
+    const int first_token =
+        (block - share.first_block - rank * share.n_crews) * share.sweep.n_tokens;
+    task.sweep.n_tokens = int16_t(min(n_tokens - first_token, int(share.sweep.n_tokens)));
+    skip_tokens(task, first_token);
 }
 
 __device__ __forceinline__ void set_up(const Program& program, int warp) {
     static_assert(kMaxPasses <= kWarps && kMaxDeltaNets <= kWarps);
     // Through a pointer, lanes load side by side what the constant cache would miss line by line.
     const Program& source = *opaque_pointer(&program);
-    Pass& pass = (&at<Pass>(dynamic_shared<uint8_t>() + program.ring_begin))[warp];
+    Pass& pass = (&at<Pass>(shared(program.ring_begin)))[warp];
     if (warp < program.n_passes) copy_by_warp(pass, source.passes[warp]);
     if (const int net = kWarps - 1 - warp; net < program.n_delta_nets)
         copy_by_warp(shared().delta_nets[net], source.delta_nets[net]);
-    if (warp < program.n_passes) resolve(pass, shared().tasks[warp]);
+    if (warp < program.n_passes) resolve(pass, program.n_tokens, shared().tasks[warp]);
     // A warp initialises one barrier at a time, so all take a few.
     if (lane_index() == 0) {
         const bool has_bulk_copy = program.resources.has_bulk_copy;

@@ -6,7 +6,7 @@
 
 namespace qn::cuda::program {
 
-// Strips, residual and results start at the block's first row.
+// Strips, residual and results start at the block's first row, and activations at its first token.
 struct Task : Work {
     Strip strips[2];
     Sweep sweep;

@@ -22,6 +22,7 @@ enum cudaLaunchAttributeID {
 };
 enum cudaDeviceAttr {
     cudaDevAttrMultiProcessorCount,
+    cudaDevAttrL2CacheSize,
     cudaDevAttrComputeCapabilityMajor,
     cudaDevAttrComputeCapabilityMinor,
     cudaDevAttrMaxSharedMemoryPerBlockOptin,
@@ -61,7 +62,7 @@ inline cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { r
 
 // A Hopper.
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-    const int values[] = {emulator::n_sms(), 9, 0, 227 * 1024, 1, 228 * 1024};
+    const int values[] = {emulator::n_sms(), 24 << 20, 9, 0, 227 * 1024, 1, 228 * 1024};
     return *value = values[attribute], cudaSuccess;
 }
 

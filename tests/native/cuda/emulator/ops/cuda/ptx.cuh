@@ -105,12 +105,14 @@ T load_relaxed(const T* p) {
 
 inline uint64_t n_relaxed_stores = 0;
 inline void store_relaxed(float* p, float x) { *p = x, ++n_relaxed_stores; }
+inline void increment_relaxed(float* p) { ++*reinterpret_cast<uint32_t*>(p), ++n_relaxed_stores; }
 
 inline void yield() {
     emulator::wait_until([seen = n_relaxed_stores] { return n_relaxed_stores != seen; });
 }
 
 inline uint64_t clock_ns() { return 0; }
+inline void spin(int) {}
 
 inline void prefetch_l2(const void*) {}
 

@@ -83,7 +83,9 @@ def step_costs(info: ModelInfo, kernels: str, n_threads: int) -> Costs:
         in_ram = 10 * experts * max(share, 0) / (2 if info.moe_cache_bytes else 1)
         return Costs(0.05, 0.05 + 0.85 * in_ram / (1 + in_ram), prediction / (1 + in_ram))
     if kernels == "auto" and info.devices.startswith("cuda"):
-        return Costs(0.2 + 1.2 * experts, 0.03 + 0.8 * experts, 0.02 + prediction)
+        return Costs(0.2, 0.03 + 0.8 * experts, 0.02 + prediction)
+    if info.devices.startswith("vulkan"):  # ggml's products take twice as long for four rows
+        return Costs(0.2, 0.25 + 0.6 * experts, 0.02 + prediction)
     # A few cores with AVX2 are bound by arithmetic from the second row on.
     row = max(0.1, 0.5 / max(n_threads, 2) if info.n_gpu_layers < info.n_layer else 0)
     return Costs(0.05, row + 0.8 * experts, 0.02 + prediction)

@@ -37,17 +37,19 @@ class Admission:
         """The next step's. It waits for owners that are about to digest, or it would lose them."""
         ready = []
         for request in self.running:
-            is_held = request.is_held  # first, as an owner that ends it lets go afterwards
+            # First, as an owner that ends it lets go afterwards.
+            is_held = request.digested < request.awaited
             if request.is_over or not request.caller.is_present:
                 continue
             if is_held:
                 return []
-            if not request.has_report:
+            if not (request.progress and request.has_report):
                 ready.append(request)
         if len(ready) > 1:
-            # A step has one pair of KV types. The request that ran least recently chooses it.
-            types = min(ready, key=lambda request: request.last_step).limits.types
-            ready = [request for request in ready if request.limits.types == types]
+            if len({request.limits.types for request in ready}) > 1:
+                # A step has one pair of KV types. The request that ran least recently chooses it.
+                types = min(ready, key=lambda request: request.last_step).limits.types
+                ready = [request for request in ready if request.limits.types == types]
             if len(ready) > self._n_parallel:
                 del ready[max(self._n_parallel, *(request.width for request in ready)) :]
         return ready
@@ -166,6 +168,7 @@ class Admission:
 
     def _set_aside(self, request: Request) -> None:
         """Moves it to RAM. If that is full too, it will evaluate its tokens again."""
+        request.end_streak()
         branch = request.branch
         try:
             self._context.park(branch.sequence)
@@ -179,6 +182,7 @@ class Admission:
         self.waiting.remove(request)
 
     def _release(self, request: Request) -> None:
+        request.end_streak()
         if request.is_cut_short:
             request.branch.sync()
         if not request.pinned:

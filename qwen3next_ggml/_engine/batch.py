@@ -26,6 +26,7 @@ def run_batch(
         while waiting or running:
             while waiting and len(running) < width:
                 index, forks = waiting.popleft()
+                generations[index].is_watched = False
                 request = completion(generations[index])
                 request.forks, request.width = forks, width
                 running[request] = index

@@ -121,6 +121,10 @@ class Drafter:
         self._luck = 0.0
         self._random = random.Random(0) if settings.imposed_length else None
 
+    def rests(self, n_sequences: int) -> bool:
+        """Whether a step that decodes so many has no use for `propose`."""
+        return n_sequences > MAX_SEQUENCES and not self._random
+
     def propose(self, room: int, n_sequences: int) -> Drafts:
         """Up to `room` drafts, for a step that decodes so many sequences."""
         settings = self._settings
@@ -128,7 +132,7 @@ class Drafter:
         if self._random:
             return self._impose(self._random, room)
         most = min(room, self._most, MAX_ROWS // n_sequences - 1)
-        if n_sequences > MAX_SEQUENCES or most < 1:
+        if self.rests(n_sequences) or most < 1:
             return NO_DRAFTS
         gain, drafts = WORTHWHILE, NO_DRAFTS
         if settings.from_block:
@@ -169,7 +173,7 @@ class Drafter:
         tokens = self._tokens
         self._prompt = self._prompt or _characters(tokens)
         first = max(len(self._prompt) - LONG_MATCH, 0)
-        self._reply += _characters(tokens[first + len(self._reply) :])
+        self._reply += "".join(map(chr, tokens[first + len(self._reply) :]))
         match = None
         for size, acceptance in self._matches.items():
             end = self._reply[-size:]

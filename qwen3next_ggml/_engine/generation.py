@@ -1,7 +1,8 @@
 """One reply in the making."""
 
+import itertools
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from .._base import checks
 from .._text.constraints import ConstraintOptions, Constraints
@@ -16,6 +17,9 @@ from .events import Event, Logprob, Piece, TokenLogprobs
 from .guide import Guide
 from .marks import find_landmarks
 from .reply import FinishReason, Reply, TextBuilder, Timings
+
+# Only a tag's last byte takes the parser into or out of the reasoning.
+_END_OF_TAG = frozenset(b">")
 
 
 class Options(sampling.SamplingOptions, TemplateOptions, ConstraintOptions, total=False):
@@ -51,14 +55,17 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None  # where a service has ended it instead
         self.events: deque[Event] = deque()  # complete once `finish_reason` is set
+        self.is_watched = True  # otherwise its text may come late, and in longer pieces
         self.cached_tokens = self.evaluated_tokens = 0
+        self.sampled_tokens = 0  # where it was cancelled before it had accepted them all
         self.drafted_tokens = self.accepted_tokens = 0
         self.expert_uses = self.expert_hits = 0
         self.prompt_seconds = self.decode_seconds = 0.0
         self._reasoning_tokens = 0
         self._describe = prompter.tokenizer.describe
+        self._token_test = prompter.tokenizer.token_test
         self.landmarks = find_landmarks(self.prompt, self._describe)
-        self.end_tokens = frozenset(prompter.vocabulary.end_tokens)
+        self.end_tokens = prompter.vocabulary.end_tokens
         self._logprobs: list[TokenLogprobs] | None = None if options.get("logprobs") is None else []
 
         constraints = Constraints(options, read_tools(plain(options.get("tools"))))
@@ -74,6 +81,7 @@ class Generation:
         )
         self._parser = ReplyParser(expected, self.events.append)
         self._is_plain = not (stop or expected.single_call or self._logprobs is not None)
+        self._needs_each_token = expected.single_call or self._logprobs is not None
         self.sampler = sampling.open_sampler(
             defaults,
             options,
@@ -92,6 +100,18 @@ class Generation:
     def may_run_ahead(self) -> bool:
         """Whether its sampler can go on before `accept` has seen the last token."""
         return self._is_plain and self._guide is None
+
+    @property
+    def _takes_each_token(self) -> bool:
+        return self.is_watched or self._needs_each_token or self._guide is not None
+
+    def notability_test(self) -> Callable[[int], bool]:
+        """A test of whether a token must be accepted before the next step."""
+        if self._takes_each_token:
+            return _always
+        if last_bytes := self._text.last_bytes:
+            return self._token_test(last_bytes)
+        return self.end_tokens.__contains__
 
     def prepare(self) -> None:
         """Tells the sampler which tokens may come next. It raises if a grammar gets too costly."""
@@ -122,6 +142,37 @@ class Generation:
         elif self._guide:
             self._guide.accept(token, data)
 
+    def accept_all(self, tokens: list[int]) -> None:
+        """Takes the sampler's choices, until one ends the reply."""
+        if self.finish_reason:
+            return
+        is_bulk = len(tokens) > 1 and not self._takes_each_token
+        for token in self._skim(tokens) if is_bulk else tokens:
+            self.accept(token)
+            if self.finish_reason:
+                break
+
+    def _skim(self, tokens: list[int]) -> Iterator[int]:
+        """Yields the tokens that may end the reply or a tag, and takes those between in bulk."""
+        is_pivot = self._token_test(self._text.last_bytes | _END_OF_TAG)
+        pivots = itertools.compress(itertools.count(), map(is_pivot, tokens[:-1]))
+        start = 0
+        for pivot in [*pivots, len(tokens) - 1]:
+            # Text that is held back may have the end of a tag, which any token may release.
+            while start < pivot and self._text.is_holding:
+                yield tokens[start]
+                start += 1
+            if start < pivot:
+                self._add_run(tokens[start:pivot])
+            yield tokens[pivot]
+            start = pivot + 1
+
+    def _add_run(self, tokens: list[int]) -> None:
+        data = b"".join([info.data for info in map(self._describe, tokens) if not info.control])
+        self.tokens += tokens
+        self._reasoning_tokens += len(tokens) * self._parser.in_reasoning
+        self._add_text(data, is_last=False)
+
     def _take_logprobs(self) -> TokenLogprobs:
         (token, logprob), *best = self.sampler.take_logprobs()
         top = tuple(Logprob(other, self._describe(other).data, value) for other, value in best)
@@ -146,7 +197,7 @@ class Generation:
             prompt_tokens=len(self.prompt),
             cached_tokens=self.cached_tokens,
             evaluated_tokens=self.evaluated_tokens,
-            generated_tokens=len(self.tokens),
+            generated_tokens=max(len(self.tokens), self.sampled_tokens),
             prompt_seconds=self.prompt_seconds,
             decode_seconds=self.decode_seconds,
             drafted_tokens=self.drafted_tokens,
@@ -166,6 +217,10 @@ class Generation:
             logprobs=None if self._logprobs is None else self._logprobs.copy(),
             stop_string=self._text.stop_string,
         )
+
+
+def _always(token: int) -> bool:
+    return True
 
 
 def _open_guide(
@@ -196,7 +251,7 @@ def _open_guide(
 
 
 def _banned_tokens(prompter: Prompter, options: Options) -> list[int]:
-    banned = prompter.vocabulary.end_tokens if options.get("ignore_eos") else []
+    banned = sorted(prompter.vocabulary.end_tokens) if options.get("ignore_eos") else []
     if options.get("tools") and options.get("tool_choice") == "none":
         opener = prompter.vocabulary.tags("<tool_call>")
         return banned + opener if len(opener) == 1 else banned

@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -81,7 +81,10 @@ class TextBuilder:
         if "" in stops:
             raise ValueError("a stop string is empty")
         self.stop_string: str | None = None  # the one that has ended the text
+        # Only bytes that have one of these can complete a stop string.
+        self.last_bytes = frozenset(byte for word in stops for byte in _completing(word[-1]))
         self._stops = tuple(stops)
+        self._longest = max(map(len, stops), default=0)
         self._initials = {word[0] for word in stops}
         self._undecoded = b""
         self._held = ""
@@ -90,6 +93,11 @@ class TextBuilder:
     @property
     def text(self) -> str:
         return "".join(self._pieces)
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether its end may be the start of a stop string."""
+        return bool(self._held)
 
     def add(self, data: bytes, final: bool = False) -> str:
         """Returns the text that has become certain."""
@@ -110,10 +118,15 @@ class TextBuilder:
             start, self.stop_string = min(found, key=lambda hit: (hit[0] + len(hit[1]), hit[0]))
             return start
         if not final:
-            for start, character in enumerate(text):
-                if character in self._initials and self._begins_a_stop(text[start:]):
+            for start in range(max(len(text) - self._longest, 0), len(text)):
+                if text[start] in self._initials and self._begins_a_stop(text[start:]):
                     return start
         return len(text)
 
     def _begins_a_stop(self, text: str) -> bool:
         return any(word.startswith(text) for word in self._stops)
+
+
+def _completing(character: str) -> Iterable[int]:
+    """The bytes that can complete it. Any byte may show that those before it were no character."""
+    return range(256) if character == "\ufffd" else character.encode(errors="replace")[-1:]

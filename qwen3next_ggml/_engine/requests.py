@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .._native import ALL_LOGITS, NO_LOGITS, Context, Span, SpanResult
 from .branch import Branch, Limits
+from .streak import Streak
 from .turns import Caller
 
 Progress = Callable[[str, int, int], None]
@@ -19,6 +20,14 @@ Progress = Callable[[str, int, int], None]
 
 class Request(abc.ABC):
     """It has work while its branch holds fewer than `end` tokens."""
+
+    # A step reads these for every request, from cold caches.
+    __slots__ = (
+        "_reported", "awaited", "branch", "caller", "digested", "end", "error", "expert_hits",
+        "expert_uses", "forks", "is_cut_short", "is_done", "is_over", "last_mark", "last_step",
+        "limits", "marks", "pinned", "position", "progress", "prompt_end", "seconds", "start",
+        "streak", "width",
+    )  # fmt: skip
 
     branch: Branch  # from its admission on
     caller: Caller  # from its submission on
@@ -33,27 +42,24 @@ class Request(abc.ABC):
         self.marks: Collection[int] = ()  # where it takes checkpoints
         self.forks: Collection[int] = ()  # those that other prompts are known to need
         self.last_mark = 0  # where it last took one, or found no room to
+        self.streak: Streak | None = None  # during one, `end`, `position` and the branch may lag
         self.start: int | None = None  # the tokens that it found evaluated
         self.position = 0  # as its owner may read it: the branch passes to others
         self.seconds = 0.0  # of its admission and its steps, and not of its waits
         self.expert_uses = self.expert_hits = 0  # of an expert cache, in those steps
         self.last_step = 0.0  # when that ended
+        self.digested = self.awaited = 0  # the `end` that its owner has seen, and must see to go on
         self.is_over = False  # for the scheduler
         self.is_done = False  # for the owner, who has digested all of it
         self.is_cut_short = False  # its branch may hold fewer tokens than it lists
         self.error: Exception | None = None
-        self._progress = progress
+        self.progress = progress
         self._reported: int | None = None
 
     def cancel(self, error: Exception | None = None) -> None:
         """Any thread may call it, at any time."""
         if not self.is_over:
             self.error, self.is_cut_short, self.is_over = error, True, True
-
-    @property
-    def is_held(self) -> bool:
-        """Whether its next step must wait for `digest`."""
-        return False
 
     def next_stop(self) -> int:
         """Where its next span must end, as a checkpoint is taken on leaving its position."""
@@ -70,7 +76,7 @@ class Request(abc.ABC):
     @property
     def has_report(self) -> bool:
         """Whether `report` must come before its next step. A prompt of one step has none."""
-        if not self._progress or self.start is None:
+        if not self.progress or self.start is None:
             return False
         if self.position >= self.prompt_end:
             return self._reported is not None
@@ -78,21 +84,29 @@ class Request(abc.ABC):
         return is_new and self.next_stop() < self.prompt_end
 
     def report(self) -> None:
-        progress, start = self._progress, self.start or 0
+        progress, start = self.progress, self.start or 0
         position = min(self.position, self.prompt_end)
         if position == self.prompt_end:
-            self._progress = None
+            self.progress = None
         if progress:
             progress("prompt", max(position - start, 0), self.prompt_end - start)
         self._reported = position
 
     @abc.abstractmethod
     def span(self, end: int, room: int, n_decoding: int, is_owners_step: bool) -> Span:
-        """Its tokens up to `end`, and at most `room` drafts."""
+        """Its tokens up to `end`, and at most `room` drafts or further steps of a new streak."""
 
     @abc.abstractmethod
-    def land(self, position: int, span: Span, result: SpanResult, context: Context) -> None:
-        """Records a step whose span began at `position`."""
+    def land(self, position: int, span: Span, result: SpanResult, context: Context) -> bool:
+        """Records a step whose span began at `position`. Returns whether that is news."""
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Records the steps that its streak has taken."""
+
+    def end_streak(self) -> None:
+        if self.streak:
+            self.catch_up()
+            self.streak = None
 
     def digest(self, context: Context) -> None:
         self.is_done = self.is_over
@@ -120,7 +134,7 @@ class Evaluation(Request):
         tokens = self._tokens[len(self.branch.tokens) - self._first : end - self._first]
         return Span(self.branch.sequence, tokens, logits)
 
-    def land(self, position: int, span: Span, result: SpanResult, context: Context) -> None:
+    def land(self, position: int, span: Span, result: SpanResult, context: Context) -> bool:
         self.branch.tokens[position:] = span.tokens
         out, end = self._out, position + len(span.tokens)
         if out is not None and span.logits:
@@ -129,3 +143,4 @@ class Evaluation(Request):
         self.position = end
         if end == self.end:
             self.is_over = True
+        return True

@@ -3,13 +3,14 @@
 import copy
 import time
 from collections.abc import Callable, Collection
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from .._native import MAX_DRAFTS, Context, OutOfMemoryError, Span, SpanResult
 from ..errors import Error
 from .admission import Admission
 from .branch import Branch, Limits
 from .cache import PrefixCache
+from .drafts import MAX_SEQUENCES
 from .requests import Request
 from .turns import Caller, Turns
 
@@ -19,11 +20,7 @@ SHORT_SPAN = MAX_DRAFTS + 1  # takes the kernels of decoding
 MAX_ROWS = 1 << 15  # in a native step
 OLDEST_FIRST = 4  # in one step of so many, or a flow of short prompts would starve a long one
 
-
-class _Member(NamedTuple):
-    request: Request
-    position: int
-    span: Span
+_Member = tuple[Request, int, Span]  # with the position at which the span begins
 
 
 class Scheduler:
@@ -35,8 +32,10 @@ class Scheduler:
         self.context = context
         self.cache = cache
         self.queue = Admission(context, cache, n_parallel)
+        self.n_steps = 0
         self._piece_tokens = piece_tokens
         self._n_prompt_steps = 0
+        self._n_short = 0  # spans in the last step
         self._turns = Turns()
         self._in_flight: tuple[list[_Member], list[SpanResult]] | None = None
 
@@ -49,7 +48,7 @@ class Scheduler:
         self, caller: Caller, until: Callable[[Collection[Request]], bool]
     ) -> Collection[Request]:
         """Advances the caller's requests, with everyone else's, until it is content with those that
-        have news. Returns them.
+        have had news since it was last asked. Returns them.
         """
         heard: dict[Request, None] = {}
         reports: list[Request] = []
@@ -59,7 +58,10 @@ class Scheduler:
                 raise ValueError("the model is closed")
             self._hear(caller, heard)
             reports[:] = [request for request in heard if request.has_report]
-            return bool(reports) or until(heard)
+            if reports or until(heard):
+                return True
+            heard.clear()
+            return False
 
         while True:
             self._turns.attend(caller, is_done, lambda: self._step(caller, heard))
@@ -90,6 +92,7 @@ class Scheduler:
             if self.context.closed:
                 raise ValueError("the model is closed")
             self._tidy()
+            self._catch_up()
             result = self.queue.with_room(work)
             self.context.collect()
             return result
@@ -99,6 +102,7 @@ class Scheduler:
         # A finalizer or a signal handler has broken into this thread's turn, which will go on.
         if self._in_flight and self._in_flight[1][0].evaluated:
             self._land()
+        self._catch_up()
         return work()
 
     def settle(self) -> None:
@@ -127,12 +131,14 @@ class Scheduler:
             request.digest(self.context)
             heard[request] = None
 
+    def _catch_up(self) -> None:
+        for request in self.queue.running:
+            if request.streak:
+                request.catch_up()
+
     def _tidy(self) -> bool:
         """Finishes a step whose thread was interrupted, and retires the requests that are over."""
         if self._in_flight:
-            for (request, _, _), result in zip(*self._in_flight, strict=True):
-                if not result.evaluated:
-                    request.branch.sync()
             self._land()
         return self.queue.retire()
 
@@ -152,7 +158,7 @@ class Scheduler:
             self._evaluate(members, began)
         except OutOfMemoryError as error:
             self._in_flight = None
-            self.queue.relieve([member.request for member in members], error)
+            self.queue.relieve([request for request, _, _ in members], error)
         except (Error, ValueError) as error:
             for request, _, _ in members:
                 self.queue.fail(request, copy.copy(error))
@@ -163,7 +169,11 @@ class Scheduler:
 
     def _plan(self, ready: list[Request], caller: Caller) -> list[_Member]:
         """Every short span, and of the prompts, those nearest to their ends."""
-        short = [r for r in ready if r.end - len(r.branch.tokens) <= SHORT_SPAN]
+        short = [r for r in ready if r.streak or r.end - len(r.branch.tokens) <= SHORT_SPAN]
+        if len(short) <= MAX_SEQUENCES < self._n_short:  # drafts may pay again
+            for request in self.queue.running:
+                request.end_streak()
+        self._n_short = len(short)
         members = [self._member(request, MAX_ROWS, len(short), caller) for request in short]
         if len(short) == len(ready):
             return members
@@ -175,14 +185,18 @@ class Scheduler:
         if any(request.end > request.prompt_end for request in short):
             budget = min(budget, self._piece_tokens)
         # Products work in tiles of rows, so those of the short spans count too.
-        budget = max(budget - sum(len(member.span.tokens) for member in members), budget // 2, 1)
+        budget = max(budget - sum(len(span.tokens) for _, _, span in members), budget // 2, 1)
         for request in prompts:
-            members.append(self._member(request, budget, len(short), caller))
-            if (budget := budget - len(members[-1].span.tokens)) <= SHORT_SPAN:
+            _, _, span = member = self._member(request, budget, len(short), caller)
+            members.append(member)
+            if (budget := budget - len(span.tokens)) <= SHORT_SPAN:
                 break
         return members
 
     def _member(self, request: Request, budget: int, n_decoding: int, caller: Caller) -> _Member:
+        if streak := request.streak:
+            streak.span.tokens[0] = streak.tokens[-1]
+            return request, len(streak.tokens) - 1, streak.span
         branch, limits = request.branch, request.limits
         position = len(branch.tokens)
         last = max(branch.last_checkpoint, request.last_mark)
@@ -193,13 +207,14 @@ class Scheduler:
         stop = min(request.next_stop(), position + budget)
         end = min(stop, request.end)
         span = request.span(end, stop - end, n_decoding, request.caller is caller)
-        return _Member(request, position, span)
+        return request, position, span
 
     def _evaluate(self, members: list[_Member], began: float) -> None:
         results = self.context.new_results(len(members))
         self._in_flight = (members, results)
-        self.context.eval([member.span for member in members], results)
+        self.context.eval([span for _, _, span in members], results)
         now = time.perf_counter()
+        self.n_steps += 1
         for request, _, _ in members:
             request.seconds += now - began
             request.last_step = now
@@ -212,8 +227,13 @@ class Scheduler:
     def _land(self) -> None:
         for (request, position, span), result in zip(*self._in_flight or (), strict=True):
             try:
-                if result.evaluated:
-                    request.land(position, span, result, self.context)
+                if request.streak and request.streak.take(position, result):
+                    continue
+                if not result.evaluated:
+                    request.end_streak()
+                    request.branch.sync()
+                elif not request.land(position, span, result, self.context):
+                    continue
             except (Error, ValueError) as error:
                 request.cancel(error)
             request.caller.news.append(request)

@@ -1,10 +1,11 @@
 """Requests that advance whether or not anyone reads them, for a server's one worker thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from .completion import Completion
 from .generation import Generation
+from .requests import Request
 from .scheduler import Scheduler
 from .turns import Caller
 
@@ -37,12 +38,17 @@ class Service:
     def cancel(self, generation: Generation) -> None:
         if request := self._requests.pop(generation, None):
             request.cancel()
+            request.count_unread()
             self._caller.news.append(request)
 
     def step(self) -> list[Generation]:
-        """Returns those that have events, a `finish_reason` or an `error`."""
-        changed = []
-        for request in self._scheduler.run(self._caller, lambda news: bool(news) or self.is_idle):
+        """Runs at most a step. Returns those that have events, a `finish_reason` or an `error`."""
+        changed, n_steps = [], self._scheduler.n_steps
+
+        def has_moved(news: Collection[Request]) -> bool:
+            return bool(news) or self._scheduler.n_steps > n_steps or self.is_idle
+
+        for request in self._scheduler.run(self._caller, has_moved):
             assert isinstance(request, Completion)
             generation = request.generation
             if request.is_done:

@@ -75,6 +75,7 @@ class TextSource(abc.ABC):
     def generate(self, prompt: Prompt, **options: "Unpack[Options]") -> Reply:
         """Continues a text, token ids or a list of messages."""
         generation = self._generation(prompt, options)
+        generation.is_watched = False
         self._in_turn(lambda: self._scheduler.finish(self._completion(generation)))
         return generation.reply()
 

@@ -39,18 +39,37 @@ class Sequence(Protocol):
     def __getitem__(self, index: int) -> int: ...
 
 
-class Span(NamedTuple):
+class Span:
     """A qn_span, with its tokens."""
 
-    sequence: Sequence
-    tokens: list[int]
-    logits: int = LAST_LOGITS
-    sampler: "Sampler | None" = None
-    samples: bool = False
-    is_tentative: bool = False
-    n_predicted: int = 0
-    n_imposed: int = -1
-    n_draft_vocab: int = 0
+    __slots__ = (
+        "_chooser", "_struct", "is_tentative", "logits", "n_predicted", "samples", "sequence",
+        "tokens",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        sequence: Sequence,
+        tokens: list[int],
+        logits: int = LAST_LOGITS,
+        sampler: "Sampler | None" = None,
+        samples: bool = False,
+        is_tentative: bool = False,
+        n_predicted: int = 0,
+        n_imposed: int = -1,
+        n_draft_vocab: int = 0,
+    ) -> None:
+        self.sequence, self.tokens, self.logits = sequence, tokens, logits
+        self.samples, self.is_tentative, self.n_predicted = samples, is_tentative, n_predicted
+        self._chooser = chooser = sampler._pointer if sampler else ffi.NULL  # keeps it open
+        self._struct: Any = (
+            sequence[0], len(tokens), logits, chooser, samples, is_tentative, n_predicted,
+            n_imposed, n_draft_vocab,
+        )  # fmt: skip
+
+    def pack(self) -> None:
+        """Converts it once, for many steps. Its tokens may still change, but not their number."""
+        self._struct = ffi.new("qn_span*", self._struct)[0]
 
 
 class SpanResult(Protocol):
@@ -144,10 +163,9 @@ class Context(Handle):
         if results is None:
             results = self.new_results(len(spans))
         structs, all_tokens = [], []
-        for sequence, tokens, logits, sampler, *others in spans:
-            chooser = sampler._pointer if sampler else ffi.NULL
-            structs.append((sequence[0], len(tokens), logits, chooser, *others))
-            all_tokens += tokens
+        for span in spans:
+            structs.append(span._struct)
+            all_tokens += span.tokens
         status = self._lib.qn_eval(self._pointer, structs, len(structs), all_tokens, results)
         # Only a new graph has anything to log, and asking would release the GIL again.
         if status or len(all_tokens) != self._last_size:

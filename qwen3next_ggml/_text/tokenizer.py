@@ -3,7 +3,7 @@
 import functools
 import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -17,6 +17,7 @@ class Tokenizer:
     def __init__(self, model: _native.Model) -> None:
         self._model = model
         self.describe = functools.cache(model.token if model.info.has_tokenizer else _textless)
+        self.token_test = functools.lru_cache(8)(functools.partial(_token_test, self.describe))
 
     def require_open(self) -> None:
         if self._model.closed:
@@ -78,6 +79,19 @@ def any_of(words: Iterable[str]) -> str:
     """A pattern that matches the longest of these words that it can."""
     longest_first = sorted(words, key=lambda word: (-len(word), word))
     return "|".join(map(re.escape, longest_first)) or "(?!)"
+
+
+def _token_test(
+    describe: Callable[[int], _native.TokenInfo], wanted: frozenset[int]
+) -> Callable[[int], bool]:
+    """A test of whether a token ends generation or has one of the `wanted` bytes."""
+
+    @functools.cache
+    def test(token: int) -> bool:
+        info = describe(token)
+        return info.ends_generation or not wanted.isdisjoint(info.data)
+
+    return test
 
 
 def _textless(token: int) -> _native.TokenInfo:

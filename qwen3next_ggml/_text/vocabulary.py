@@ -21,8 +21,8 @@ class Vocabulary:
         self._model = model
 
     @functools.cached_property
-    def end_tokens(self) -> list[int]:
-        return self._model.end_tokens() if self._model.info.has_tokenizer else []
+    def end_tokens(self) -> frozenset[int]:
+        return frozenset(self._model.end_tokens() if self._model.info.has_tokenizer else ())
 
     def tags(self, text: str) -> list[int]:
         """The tokens of a format's own text, where each tag is one if the vocabulary has it."""
@@ -44,7 +44,7 @@ class Vocabulary:
 
         if not self.end_tokens:
             raise ValueError("constraints need an end token, and this model's file names none")
-        return LLTokenizer(TokenizerWrapper(self._speller), eos_token=self.end_tokens)
+        return LLTokenizer(TokenizerWrapper(self._speller), eos_token=sorted(self.end_tokens))
 
     @functools.cached_property
     def _speller(self) -> "_Speller":

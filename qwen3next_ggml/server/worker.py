@@ -67,7 +67,7 @@ class Worker:
         self.check_room(len(job.generations))
         self._loop = asyncio.get_running_loop()
         for generation in job.generations:
-            self._jobs[generation] = job
+            self._jobs[generation], generation.is_watched = job, job.streamed
             self._scheduler.submit(generation)
         self._has_work.set()
 

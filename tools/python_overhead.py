@@ -1,4 +1,8 @@
-"""Times what Python adds to each step of decoding, for one sequence and for a batch."""
+"""Times what Python adds to each step of decoding, for one sequence and for a batch.
+
+A run is timed from its first step until it returns. Some text is made once in many steps, so it is
+the mean that must meet the target.
+"""
 
 import argparse
 import statistics
@@ -12,7 +16,7 @@ from qwen3next_ggml._native import binding
 from qwen3next_ggml.bench.synthetic import synthetic_model
 
 BATCH = 64
-TARGET_SECONDS = {"stream": 50e-6, "evaluate": 50e-6, "batch": 300e-6}
+LONE_TARGET, BATCH_TARGET = 50e-6, 300e-6
 
 
 class TimedLibrary:
@@ -24,6 +28,13 @@ class TimedLibrary:
         vars(self).update({name: getattr(library, name) for name in dir(library)})
         for name in ("qn_eval", "qn_sample", "qn_logits"):
             setattr(self, name, self._timed(getattr(library, name), ends_gap=name == "qn_eval"))
+
+    def measure(self, work: Callable[[], None]) -> tuple[float, float]:
+        """The mean and the median of its steps' gaps."""
+        self.gaps.clear()
+        work()
+        gaps = [*self.gaps[1:], self._gap + time.perf_counter() - self._returned]
+        return statistics.mean(gaps), statistics.median(gaps)
 
     def _timed(self, function: Callable[..., int], ends_gap: bool) -> Callable[..., int]:
         def call(*arguments: Any) -> int:
@@ -42,17 +53,25 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", help="default: a synthetic model")
     parser.add_argument("-n", "--tokens", type=int, default=256)
+    parser.add_argument("-r", "--repetitions", type=int, default=3, help="the best one counts")
     parser.add_argument("-dev", "--device", default="auto")
     parser.add_argument("-t", "--threads", type=int)
     args = parser.parse_args()
 
     library = binding._loaded[-1] = TimedLibrary(binding.lib())
     path = args.model or synthetic_model()
-    with qn.Model(path, args.device, n_threads=args.threads, draft="none") as model:
+    options: Any = {"max_tokens": args.tokens, "ignore_eos": True}
+    prompts = [[token] for token in range(BATCH)]
+    with qn.Model(
+        path, args.device, n_threads=args.threads, n_parallel=BATCH, draft="none"
+    ) as model:
         session = model.session()
 
+        def generate() -> None:
+            session.generate([1], **options)
+
         def stream() -> None:
-            for _ in session.stream([1], max_tokens=args.tokens, ignore_eos=True, stop="\0\0\0"):
+            for _ in session.stream([1], stop="\0\0\0", **options):
                 pass
 
         def evaluate() -> None:
@@ -60,19 +79,28 @@ def main() -> int:
                 session.eval([token % 256])
 
         def batch() -> None:
-            prompts = [[token] for token in range(BATCH)]
-            model.generate_batch(prompts, n_parallel=BATCH, max_tokens=args.tokens, ignore_eos=True)
+            model.generate_batch(prompts, **options)
+
+        def served_streams() -> None:
+            for prompt in prompts:
+                model.scheduler.submit(model.prepare(prompt, **options))
+            while not model.scheduler.is_idle:
+                for generation in model.scheduler.step():
+                    generation.events.clear()
 
         is_slow = False
-        for work in (stream, evaluate, batch):
-            session.reset()
-            library.gaps.clear()
-            work()
-            cost, target = statistics.median(library.gaps), TARGET_SECONDS[work.__name__]
+        for work in (generate, stream, evaluate, batch, served_streams):
+            runs = []
+            for _ in range(args.repetitions):
+                session.reset()
+                runs.append(library.measure(work))
+            mean, median = min(runs)
+            target = BATCH_TARGET if work in (batch, served_streams) else LONE_TARGET
             print(
-                f"{work.__name__}: {cost * 1e6:.1f} µs a step (median; target {target * 1e6:.0f})"
+                f"{work.__name__}: {mean * 1e6:.1f} µs a step "
+                f"(median {median * 1e6:.1f}; target {target * 1e6:.0f})"
             )
-            is_slow |= cost > target
+            is_slow |= mean > target
     return int(is_slow)
 
 

@@ -233,7 +233,9 @@ private:
         std::vector<ProgramOp> ops;
         for (size_t i = first; i < leg.nodes.size() && leg.nodes[i]->describe; ++i)
             ops.push_back(std::any_cast<ProgramOp>(leg.nodes[i]->describe(leg.nodes[i]->tensor)));
-        const size_t count = launch_program(ops, *lane.exchange, next_stamp(leg), stream);
+        const bool is_shallow = builder_->step().spans.back().n_kv() == kPageTokens;
+        const size_t count =
+            launch_program(ops, is_shallow, *lane.exchange, next_stamp(leg), stream);
         for (size_t i = first; i < first + count; ++i) leg.phases.push_back(leg.nodes[i]->phase);
         count_launches(*leg.nodes[first], count > 0);
         return count;

@@ -66,8 +66,9 @@ void LayerStack::commit(const StepShape& spans) const {
 std::vector<size_t> LayerStack::step(bool with_programs, void* stream, uint64_t* stamps) const {
     std::vector<size_t> lengths;
     for (auto op = ops_.begin(); op != ops_.end();) {
-        const size_t count =
-            with_programs ? launch_program({op, ops_.end()}, exchange_, stamps, stream) : 0;
+        const size_t count = with_programs ? launch_program({op, ops_.end()}, /*is_shallow=*/true,
+                                                            exchange_, stamps, stream)
+                                           : 0;
         if (count) lengths.push_back(count), op += count;
         if (!count) launch(*op++, stream);
     }

@@ -20,7 +20,8 @@ __device__ __noinline__ inline void convert_batch(int pass, int parity, int warp
     const Task& task = shared().tasks[pass];
     const Job& job = shared().plans[parity].jobs[warp];
     const Sweep sweep = task.sweep;
-    const int lane = lane_index(), size = job.size, member = job.member, stride = task.x.stride;
+    const int lane = lane_index(), size = job.size, member = job.steps.member,
+              stride = task.x.stride;
     const int own = lane % 16 / 2 * 64 + lane / 16 * 16 + lane % 2 * 8;
     const auto weights = gemv::Values::load(job.norm, size);
     const float* x = job.x;
@@ -64,8 +65,9 @@ __device__ __noinline__ inline void convert_batch(int pass, int parity, int warp
 
 // A lane gets two tokens' sums for each of its two rows.
 template <class F>
-__device__ __forceinline__ void multiply_batch(const Plan& plan, const Job& job,
-                                               const Sweep& sweep) {
+__device__ __forceinline__ void multiply_batch(const Plan& plan, const Sweep& sweep,
+                                               Meetings meetings, int warp) {
+    const Job& job = plan.jobs[warp];
     const int lane = opaque(lane_index()) & (kWarp - 1), token = lane % 4 * 2;
     const int upper = plan.rows[job.strip][lane].upper_at(job),
               lower = plan.rows[job.strip][lane].lower_at(job);
@@ -74,7 +76,10 @@ __device__ __forceinline__ void multiply_batch(const Plan& plan, const Job& job,
     const uint8_t* const inputs =
         halves_of(job, sweep, min(lane / 4, sweep.n_tokens - 1)) + lane % 4 * 16;
     Ring& ring = shared().ring;
-    int piece = job.piece, term = job.term + token * sweep.token_pitch;
+    int piece = job.piece,
+        term = job.term + plan.rows[job.strip][lane / 4 * 4].term + token * sweep.token_pitch;
+    const Steps& steps = keep_steps(job, warp);
+    meetings.inputs_ready();
 #pragma unroll 1
     do {
         const int stage = Ring::stage_of(piece);
@@ -92,21 +97,19 @@ __device__ __forceinline__ void multiply_batch(const Plan& plan, const Job& job,
                 mma_f16(sums[0], a[i], x.x, x.y), mma_f16(sums[1], a[i + 1], x.z, x.w);
             }
         }
-        // What is not needed at once stays in shared memory, for want of registers.
-        const LaneRows* const four = plan.rows[job.strip] + lane / 4 * 4;
-        const int rows[2] = {four[0].term, four[1].term}, pitch = sweep.token_pitch;
-        const int n_own = sweep.n_tokens - token;
-        const float* const own_units = shared().units + token * pitch + job.member;
+        const int n_own = sweep.n_tokens - token, pitch = sweep.token_pitch,
+                  to_lower = steps.to_lower;
+        const float* const own_units = shared().units + token * pitch + steps.member;
         const float units[2] = {n_own > 0 ? own_units[0] : 0, n_own > 1 ? own_units[pitch] : 0};
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const float sum = units[i % 2] * (sums[0][i] + sums[1][i]);
-            float* const to = term_at(term + rows[i / 2] + i % 2 * pitch);
+            float* const to = term_at(term + i / 2 * to_lower + i % 2 * pitch);
             if (i % 2 < n_own) *to = sum;
         }
         ring.drained[stage].arrive();
-        term += job.term_step;
-    } while ((piece += job.piece_step) < job.end_piece);
+        term += steps.term;
+    } while ((piece += steps.piece) < steps.end_piece);
 }
 
 __device__ __noinline__ inline void run_batch_job(int pass, int parity, Meetings meetings,
@@ -114,12 +117,14 @@ __device__ __noinline__ inline void run_batch_job(int pass, int parity, Meetings
     const Plan& plan = shared().plans[parity];
     const Job& job = plan.jobs[warp];
     if (job.converts) convert_batch(pass, parity, warp);
-    meetings.inputs_ready();
     if (job.multiplies) {
         with_format(ggml_type(job.type), [&](auto format) {
             using F = decltype(format);
-            if constexpr (F::kQuantized) multiply_batch<F>(plan, job, shared().tasks[pass].sweep);
+            if constexpr (F::kQuantized)
+                multiply_batch<F>(plan, shared().tasks[pass].sweep, meetings, warp);
         });
+    } else {
+        meetings.inputs_ready();
     }
     meetings.terms_ready();
 }

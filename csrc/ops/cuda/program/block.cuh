@@ -9,6 +9,13 @@
 
 namespace qn::cuda::program {
 
+// How a multiplier goes from unit to unit.
+struct alignas(16) Steps {
+    int piece, end_piece, term;
+    uint8_t member;    // its column within the slice
+    int16_t to_lower;  // from the terms of a lane's upper row to those of its lower
+};
+
 // A multiplier's share of a turn: one column of every n_groups-th unit. Pointers are to its chunk
 // of the input.
 struct alignas(16) Job {
@@ -16,15 +23,14 @@ struct alignas(16) Job {
     bool follows_delta_net;
     bool opens_pass, accumulates;  // in the first turn; in a slice after the first
     uint8_t strip, type;
-    uint8_t member;         // its column within the slice
     uint8_t skew;           // of its segment in row 0
     int16_t size;           // of its chunk of the input
     int16_t input;          // in shared memory, in units of 16 bytes
     const float *x, *norm;  // the norm's weights, or after a delta net its squares
-    int piece, piece_step, end_piece;
+    Steps steps;
+    int piece;
     int offset;  // of its chunk in a row of a piece
-    int term, term_step;
-    int column;
+    int term, column;
     int token;  // the first that it converts
 };
 
@@ -72,7 +78,8 @@ struct Shared {
     static constexpr int kMembers = kProgramTokens * kTokenChunks;
 
     alignas(16) float units[kMembers], squares[kMembers];  // of each member's input
-    Plan plans[2];  // of even and odd turns, counted through the program
+    Plan plans[2];                 // of even and odd turns, counted through the program
+    Steps steps[kMaxMultipliers];  // see keep_steps()
     Ring ring;
     Barrier inputs_ready;
     Barrier finished[kMaxPasses], chosen[kMaxChoices];  // each is used once
@@ -88,6 +95,13 @@ struct Shared {
 __device__ __forceinline__ Shared& shared() { return *dynamic_shared<Shared>(); }
 __device__ __forceinline__ uint8_t* shared(int offset) {
     return dynamic_shared<uint8_t>() + offset;
+}
+
+// The decoders leave no registers for these. They are copied because racecheck loses the order of
+// the planner's writes once a warp has passed a named barrier that the planner is not in.
+__device__ __forceinline__ const Steps& keep_steps(const Job& job, int warp) {
+    if (lane_index() == 0) at<uint4>(shared().steps + warp) = at<uint4>(&job.steps);
+    return shared().steps[warp];
 }
 
 // Terms are numbered as if shared memory held nothing else.

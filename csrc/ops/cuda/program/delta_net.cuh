@@ -156,7 +156,7 @@ template <int kTokens>
 __device__ __forceinline__ void finish_part(const Task& task, int parity, Meetings meetings,
                                             int team, int half) {
     const DeltaArgs& args = shared().delta_nets[task.delta_net];
-    const PartJob& job = shared().plans[parity].parts[team];
+    const PartJob job = shared().plans[parity].parts[team];
     const int lane = lane_index(), n_tokens = job.n_tokens;
     float* const first =
         task.published + half + job.first_row * kTokenStride + job.part * kPartRows;

@@ -34,7 +34,7 @@ __device__ __forceinline__ gemv::Values await_heads(const Task& task, const Job&
 __device__ __noinline__ inline void convert(int pass, int parity, int warp) {
     const Task& task = shared().tasks[pass];
     const Job& job = shared().plans[parity].jobs[warp];
-    const int size = job.size, member = job.member;
+    const int size = job.size, member = job.steps.member;
     const bool is_quantized = job.is_quantized;
     const float earlier_squares =
         job.accumulates && lane_index() == 0 ? shared().squares[member] : 0;
@@ -74,11 +74,11 @@ __device__ __forceinline__ void multiply(int pass, int parity, Meetings meetings
     int piece = job.piece, term = job.term + rows.term;
     const int size = job.size, input = job.input;
     const bool accumulates = job.accumulates && rows.has_term;
+    const Steps& steps = keep_steps(job, warp);
     meetings.inputs_ready(goes_ahead);
 
     const Tile tile(shared(16 * input), size, &shared().books);
     Ring& ring = shared().ring;
-    // What is not needed at once stays in shared memory, for want of registers.
 #pragma unroll 1
     do {
         const int stage = Ring::stage_of(piece);
@@ -86,10 +86,10 @@ __device__ __forceinline__ void multiply(int pass, int parity, Meetings meetings
         const uint8_t* const weights = shared(ring.places[stage]);
         const float before = accumulates ? *term_at(term) : 0;
         const float sum = Tile::reduce(tile.multiply(weights + upper, weights + lower));
-        if (rows.has_term) *term_at(term) = before + shared().units[job.member] * sum;
+        if (rows.has_term) *term_at(term) = before + shared().units[steps.member] * sum;
         ring.drained[stage].arrive();
-        term += job.term_step;
-    } while ((piece += job.piece_step) < job.end_piece);
+        term += steps.term;
+    } while ((piece += steps.piece) < steps.end_piece);
 }
 
 // Inlined in the loop over turns, every format would keep values of its own in registers.

@@ -28,7 +28,7 @@ __device__ __forceinline__ Job job_of(const Program& program, const Task& task, 
     job.is_quantized = strip.is_quantized(), job.is_published = task.x.is_published;
     job.follows_delta_net = task.squares;
     job.opens_pass = turn.first_row + turn.slice + turn.side == 0, job.accumulates = turn.slice > 0;
-    job.strip = uint8_t(which), job.type = uint8_t(strip.type), job.member = uint8_t(member);
+    job.strip = uint8_t(which), job.type = uint8_t(strip.type), job.steps.member = uint8_t(member);
     job.skew = uint8_t((chunk - within) * strip.chunk_bytes);
     job.size = int16_t(min(task.n_in - first, kChunk));
     job.input = int16_t((program.ring_end + member * kChunk * (strip.is_quantized() ? 2 : 4)) / 16);
@@ -36,11 +36,13 @@ __device__ __forceinline__ Job job_of(const Program& program, const Task& task, 
             slot * task.n_in + first;
     job.norm = task.squares ? task.squares + half + first : task.norm ? task.norm + first : nullptr;
     job.piece = first_piece + group * turn.n_segments + segment;
-    job.piece_step = sweep.n_groups * turn.n_segments;
-    job.end_piece = first_piece + turn.n_pieces();
+    job.steps.piece = sweep.n_groups * turn.n_segments;
+    job.steps.end_piece = first_piece + turn.n_pieces();
     job.offset = within * strip.chunk_bytes;
     job.term = program.terms + turn.unit(group) * strip.tile_rows * sweep.pitch + member;
-    job.term_step = sweep.n_groups * turn.unit_step * strip.tile_rows * sweep.pitch;
+    job.steps.term = sweep.n_groups * turn.unit_step * strip.tile_rows * sweep.pitch;
+    const auto row = [&](int which) { return gemv::QuantizedRows::row(strip.tiling, which); };
+    job.steps.to_lower = int16_t((row(1) - row(0)) * sweep.pitch);
     job.token = token, job.column = column;
     return job;
 }

@@ -39,9 +39,10 @@ struct Area {
 
 class Linker {
 public:
-    Linker(int n_tokens, const Exchange& exchange, uint64_t* stamps) : stamps_(stamps) {
+    Linker(int n_tokens, bool is_shallow, const Exchange& exchange, uint64_t* stamps)
+        : stamps_(stamps) {
         program_.n_tokens = n_tokens;
-        program_.resources = Resources::of(current_gpu(), n_tokens);
+        program_.resources = Resources::of(current_gpu(), n_tokens, is_shallow);
         program_.exchange = exchange.values(), program_.turnovers = exchange.turnovers();
         reserve(1);  // for the count of readers
     }
@@ -305,17 +306,17 @@ bool runs_programs() {
     return true;
 }
 
-size_t launch_program(const std::vector<ProgramOp>& ops, const Exchange& exchange, uint64_t* stamps,
-                      void* stream) {
+size_t launch_program(const std::vector<ProgramOp>& ops, bool is_shallow, const Exchange& exchange,
+                      uint64_t* stamps, void* stream) {
     if (ops.empty()) return 0;
     const int n_tokens = program::n_tokens_of(ops[0]);
     size_t count = 0;
-    program::Linker trial(n_tokens, exchange, nullptr);
+    program::Linker trial(n_tokens, is_shallow, exchange, nullptr);
     for (size_t i = 0; i < ops.size() && trial.add(ops[i]); ++i) {
         if (trial.is_whole() && trial.is_worthwhile()) count = i + 1;
     }
     if (count == 0) return 0;
-    program::Linker linker(n_tokens, exchange, stamps);
+    program::Linker linker(n_tokens, is_shallow, exchange, stamps);
     for (size_t i = 0; i < count; ++i) linker.add(ops[i]);
     linker.launch(stream);
     return count;

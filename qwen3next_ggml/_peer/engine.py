@@ -6,7 +6,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -243,16 +243,18 @@ class PeerContext:
             self._batch.seq_id[index][0] = 0
         self._submit(count, rows=count if all_logits else 1)
 
-    def step(self, tokens: ArrayLike) -> None:
-        """Advance every sequence by one token, and wait for the logits."""
+    def generate(self, steps: Iterable[ArrayLike], stepped: Callable[[], object]) -> None:
+        """Advance every sequence by one token a step, and report when the logits are there."""
         count = self._n_seqs
-        self._tokens[:count] = tokens
-        self._positions[:count] = self._length()
         self._outputs[:count] = True
         for index in range(count):
             self._batch.seq_id[index][0] = index
-        self._submit(count, rows=count)
-        self.wait()
+        for tokens in steps:
+            self._tokens[:count] = tokens
+            self._positions[:count] = self._length()
+            self._submit(count, rows=count)
+            self.wait()
+            stepped()
 
     def wait(self) -> None:
         self._llama.llama_synchronize(self._handle)

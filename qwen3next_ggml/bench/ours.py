@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from .._engine.branch import Limits
+from .._engine.branch import Branch, Limits
 from .._engine.cache import PrefixCache
-from .._engine.requests import Evaluation
+from .._engine.requests import Evaluation, Request
 from .._engine.scheduler import Scheduler
-from .._native import LAST_LOGITS, NO_LOGITS
+from .._native import LAST_LOGITS, NO_LOGITS, Context, Span, SpanResult
 from ..model import Model
 from . import locality
 from .cases import FIT, Case, Effort, Loaded, Run
@@ -43,11 +43,31 @@ def open_model(case: Case, n_ctx: int, **options: Any) -> Model:
     )
 
 
+class _Replay(Request):
+    """Decodes as a reply does, but its tokens are given."""
+
+    def __init__(self, branch: Branch, tokens: list[int]) -> None:
+        super().__init__(len(branch.tokens) + 1, branch.limits, branch, None)
+        self.end_step: Callable[[], object] | None = None
+        self._tokens, self._first = tokens, len(branch.tokens)
+
+    def span(self, end: int, room: int, n_decoding: int, is_owners_step: bool) -> Span:
+        return Span(self.branch.sequence, [self._tokens[end - 1 - self._first]], LAST_LOGITS)
+
+    def land(self, position: int, span: Span, result: SpanResult, context: Context) -> bool:
+        self.branch.tokens[position:] = span.tokens
+        self.position, self.end = position + 1, position + 2
+        self.is_over = self.position == self._first + len(self._tokens)
+        if self.end_step:
+            self.end_step()
+        return self.is_over
+
+
 class OurSequences:
     """A scheduler of its own, as a case may have other threads than the model that it shares."""
 
     def __init__(self, model: Model, case: Case):
-        self.context = _native.Context(model._native, case.n_threads)
+        self.context = Context(model._native, case.n_threads)
         self.after_step: Callable[[], object] | None = None
         self.expert_uses = self.expert_hits = 0
         self._n_ubatch = min(case.n_ubatch, case.batch)
@@ -65,14 +85,19 @@ class OurSequences:
                 self.after_step()
         self.context.fetch_logits()
 
-    def step(self, tokens: Tokens) -> None:
-        pairs = zip(self._branches, tokens.tolist(), strict=True)
-        self._finish(*[Evaluation(branch, [token], LAST_LOGITS) for branch, token in pairs])
-        self.context.fetch_logits()
-        if self.after_step:
-            self.after_step()
+    def generate(self, steps: Tokens, stepped: Callable[[], object]) -> None:
+        def end_step() -> None:
+            self.context.fetch_logits()
+            stepped()
+            if self.after_step:
+                self.after_step()
 
-    def _finish(self, *requests: Evaluation) -> None:
+        if len(steps):
+            replays = list(map(_Replay, self._branches, steps.T.tolist()))
+            replays[-1].end_step = end_step
+            self._finish(*replays)
+
+    def _finish(self, *requests: Request) -> None:
         self._scheduler.finish(*requests)
         self.expert_uses += requests[0].expert_uses
         self.expert_hits += requests[0].expert_hits

@@ -24,8 +24,8 @@ class Sequences(Protocol):
     def decode(self, tokens: Tokens) -> None:
         """Append a batch to the first sequence, and bring its last logits to the host."""
 
-    def step(self, tokens: Tokens) -> None:
-        """Append a token to each sequence, and wait until their logits are on the host."""
+    def generate(self, steps: Tokens, stepped: Callable[[], object]) -> None:
+        """Append each row's tokens to the sequences, and report when their logits arrive."""
 
     def wait(self) -> None: ...
     def clear(self) -> None: ...
@@ -139,9 +139,7 @@ def _time(run: Run, sequences: Sequences, prompt: Tokens, steps: Tokens, batch: 
     start = time.perf_counter_ns()
     _feed(sequences, prompt, batch)
     ends = [time.perf_counter_ns()]
-    for tokens in steps:
-        sequences.step(tokens)
-        ends.append(time.perf_counter_ns())
+    sequences.generate(steps, lambda: ends.append(time.perf_counter_ns()))
     run.samples.append(ends[-1] - start)
     run.first_tokens.append(ends[0 if len(prompt) else 1] - start)
     run.steps.extend(np.diff(ends).tolist())

@@ -28,8 +28,10 @@ class Recorder(Timer):
         self.calls.append(len(tokens))
         self.tokens += tokens.tolist()
 
-    def step(self, tokens):
-        self.calls.append(f"step {len(tokens)}")
+    def generate(self, steps, stepped):
+        for tokens in steps:
+            self.calls.append(f"step {len(tokens)}")
+            stepped()
 
     def snapshot(self):
         return np.arange(3, dtype=np.uint8)
@@ -57,6 +59,16 @@ def test_depth_is_reached_once_even_across_loads(tmp_path):
     assert second.calls == repetition
 
 
+def test_each_step_advances_every_sequence_by_its_own_token(model_path, tmp_path):
+    case = Case(str(model_path), 1, n_gen=4, n_seqs=3, devices=("cpu",), n_cpu_moe=0)
+    steps, seen = np.arange(12, dtype=np.int32).reshape(4, 3), []
+    with contextlib.closing(OurTimer(case, tmp_path, room=case).open(case)) as sequences:
+        branches, length = sequences._branches, sequences.context.length
+        sequences.generate(steps, lambda: seen.append([length(b.sequence) for b in branches]))
+        assert [branch.tokens for branch in branches] == steps.T.tolist()
+    assert seen == [[n] * 3 for n in (1, 2, 3, 4)]
+
+
 @pytest.mark.parametrize("engine", ["ours", "peer"])
 def test_a_restored_depth_gives_the_logits_of_the_whole_text(model_path, tmp_path, engine):
     case = Case(str(model_path), 1, n_gen=1, n_depth=40, n_seqs=2, n_ubatch=16, n_cpu_moe=0)
@@ -80,5 +92,5 @@ def test_a_restored_depth_gives_the_logits_of_the_whole_text(model_path, tmp_pat
         expected = logits(sequences, 1)[0]
     with contextlib.closing(timer.open(case)) as sequences:
         sequences.restore(state)
-        sequences.step(text[[-1, -1]])
+        sequences.generate(text[[[-1, -1]]], lambda: None)
         assert np.abs(logits(sequences, 2) - expected).max() < 1e-2 * np.abs(expected).max()

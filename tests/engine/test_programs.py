@@ -13,7 +13,7 @@ from qwen3next_ggml.selftest.recording import Step, record
 from qwen3next_ggml.selftest.weights import load_weights
 
 from ..engines import Stepper, follow_ties, logits_of, open_model, row_bound
-from ..models import Draft, random_tokens
+from ..models import Draft, make_model, random_tokens
 
 LAYERS, IN_RAM = 8, 2
 N_TOKENS = 24
@@ -66,11 +66,13 @@ def test_decoding_matches_the_reference(path, cuda, placement, monkeypatch):
     assert errors.max() < row_bound(cuda), errors.round(4)
 
 
-@pytest.mark.parametrize("size", range(2, 9))
-def test_steps_of_a_few_tokens_match_the_reference(path, cuda, size, monkeypatch):
+@pytest.mark.parametrize("file", FILES)
+def test_steps_of_a_few_tokens_match_the_reference(cuda, file, tmp_path):
+    """Every expert is used, as halves could tip a close choice."""
+    sizes = {"layers": LAYERS, "attention_interval": 4, "experts": 4, "experts_used": 4}
+    path = make_model(tmp_path / "m.gguf", **sizes, **FILES[file])
     with open_model(path, cuda) as model:
-        recording = record(model, [Step(size), Step(), Step(size), Step(2), Step(size)])
-    follow_ties(recording, monkeypatch)
+        recording = record(model, [Step(n) for n in (3, 1, 8, 2, 4, 1, 7, 5, 6)])
     expected = reference.Model(load_weights(path)).eval(recording.tokens)
     errors = np.abs(recording.untraced_logits - expected).mean(axis=1)
     assert errors.max() < row_bound(cuda), errors.round(4)

@@ -7,6 +7,7 @@ import qwen3next_ggml as qn
 from qwen3next_ggml import gguf
 from qwen3next_ggml._peer.quantize import dequantize, quantize
 from qwen3next_ggml.selftest import reference
+from qwen3next_ggml.selftest.agreement import peer_options
 from qwen3next_ggml.selftest.files import Stored
 from qwen3next_ggml.selftest.random_model import TYPE_IDS
 from qwen3next_ggml.selftest.weights import load_weights
@@ -23,7 +24,7 @@ def floats(values):
 
 
 def scaled(architecture, type_name):
-    """Its stored values reach the hundreds or thousands. Every expert is used, so no choice can flip."""
+    """Its stored values are large. Every expert is used, so no choice can flip."""
     draft = Draft.random(architecture=architecture, experts=3, experts_used=3)
     random = np.random.default_rng(0)
     peaks = (50, 448) if type_name == "F8_E4M3" else (300, 2600)
@@ -42,7 +43,8 @@ def scaled(architecture, type_name):
     params=["qwen35 NVFP4", "qwen35moe NVFP4", "qwen35moe F8_E4M3", "qwen35moe Q8_0"],
 )
 def case(request, tmp_path_factory):
-    path = scaled(*request.param.split()).write(tmp_path_factory.mktemp("scaled") / "m.gguf")
+    target = tmp_path_factory.mktemp("scaled") / f"{request.param}.gguf"
+    path = scaled(*request.param.split()).write(target)
     tokens = random_tokens(140)
     expected = reference.next_token_logprobs(
         reference.Model(load_weights(path)).eval(tokens), tokens
@@ -62,6 +64,8 @@ def test_scales_are_applied(case, device, kernels):
     path, tokens, error, peer_error = case
     with open_model(path, device, kernels) as model:
         errors = [error(logits_of(model, tokens, size)) for size in (1, 3, 12, 70, None)]
+        if kernels == "portable" and "F8_E4M3" in path.name:  # on a GPU ggml rounds inputs to it
+            peer_error = error(peer_logits(path, tokens, peer_options(model)))
     assert max(errors) <= accuracy_bound(peer_error, device), errors
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import qwen3next_ggml as qn
 
-from .models import make_model
+from .models import LIGHT, make_model
 
 
 def pytest_addoption(parser):
@@ -114,10 +114,7 @@ def agent_reference():
 
 @pytest.fixture(scope="session")
 def light_path(tmp_path_factory):
-    """A model for testing what surrounds the maths: quick, and with no expert choice to flip."""
-    sizes = {"experts": 2, "experts_used": 2, "expert_width": 32, "shared_width": 32}
-    heads = {"heads": 2, "kv_heads": 1, "key_heads": 1, "value_heads": 2}
-    return make_model(tmp_path_factory.mktemp("model") / "light.gguf", **sizes, **heads)
+    return make_model(tmp_path_factory.mktemp("model") / "light.gguf", **LIGHT)
 
 
 @pytest.fixture

@@ -19,10 +19,25 @@ from qwen3next_ggml.gguf.shards import shard_paths, split_keys
 from qwen3next_ggml.selftest.files import Stored, write_file
 from qwen3next_ggml.selftest.random_model import SMALL, random_tensors
 
+# For testing what surrounds the maths: quick, and with no expert choice to flip.
+LIGHT = {"experts": 2, "experts_used": 2, "expert_width": 32, "shared_width": 32}
+LIGHT |= {"heads": 2, "kv_heads": 1, "key_heads": 1, "value_heads": 2}
+
 
 def make_model(path, shapes=SMALL, **options):
     """Write a model. See Draft.random for the options."""
     return Draft.random(shapes, **options).write(path)
+
+
+def make_steady_model(path, **options):
+    """A small model whose single rows can be held to the accuracy bound on a GPU.
+
+    Now and then a head's output is nearly zero, and its norm magnifies rounding to halves without
+    limit. With few heads that would show in the logits, so the norms' epsilon is large.
+    """
+    draft = Draft.random(**options)
+    draft.set(".attention.layer_norm_rms_epsilon", 1e-3)
+    return draft.write(path)
 
 
 def random_tokens(count, seed=0):

@@ -9,7 +9,7 @@ from qwen3next_ggml import _native
 from qwen3next_ggml._native import ALL_LOGITS, LAST_LOGITS, NO_LOGITS, Span
 
 from ..engines import logits_of, open_model
-from ..models import make_model, random_tokens
+from ..models import make_steady_model, random_tokens
 from ..sessions import assert_close
 
 # With every expert in use, no tie between them can excuse a row.
@@ -24,7 +24,7 @@ MODELS["qwen35"] |= {"layers": 4, "dense_width": 64, "prediction_block": True}
 @pytest.fixture(scope="module", params=MODELS)
 def path(request, tmp_path_factory):
     target = tmp_path_factory.mktemp("model") / "m.gguf"
-    return make_model(target, architecture=request.param, **LIGHT | MODELS[request.param])
+    return make_steady_model(target, architecture=request.param, **LIGHT | MODELS[request.param])
 
 
 def assert_mixed_steps_are_right(model, n_steps=25):

@@ -3,7 +3,7 @@ import pytest
 import qwen3next_ggml as qn
 from qwen3next_ggml._engine import budgets
 
-from ..models import Draft
+from ..models import make_steady_model
 
 TINY = {"architecture": "qwen35", "width": 32, "dense_width": 32, "heads": 1, "kv_heads": 1}
 TINY |= {"key_heads": 1, "value_heads": 2, "state_width": 32, "head_width": 64}
@@ -11,14 +11,9 @@ TINY |= {"key_heads": 1, "value_heads": 2, "state_width": 32, "head_width": 64}
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A dense model with a prediction block, whose steps take microseconds.
-
-    Now and then a head's output is nearly zero, and its norm magnifies a GPU's rounding without
-    limit. With so few heads that would show in the logits, so the norms' epsilon is large.
-    """
-    draft = Draft.random(prediction_block=True, **TINY)
-    draft.set(".attention.layer_norm_rms_epsilon", 1e-3)
-    return draft.write(tmp_path_factory.mktemp("model") / "m.gguf")
+    """A dense model with a prediction block, whose steps take microseconds."""
+    target = tmp_path_factory.mktemp("model") / "m.gguf"
+    return make_steady_model(target, prediction_block=True, **TINY)
 
 
 @pytest.fixture

@@ -9,11 +9,16 @@ import pytest
 
 import qwen3next_ggml as qn
 
-from ..models import random_tokens
+from ..models import LIGHT, make_steady_model, random_tokens
 from ..sessions import assert_holds
 
 N_CTX = 96
 PACKAGE = str(Path(qn.__file__).parent)
+
+
+@pytest.fixture(scope="module")
+def light_path(tmp_path_factory):
+    return make_steady_model(tmp_path_factory.mktemp("model") / "light.gguf", **LIGHT)
 
 
 @contextlib.contextmanager

@@ -173,7 +173,7 @@ class Drafter:
         tokens = self._tokens
         self._prompt = self._prompt or _characters(tokens)
         first = max(len(self._prompt) - LONG_MATCH, 0)
-        self._reply += "".join(map(chr, tokens[first + len(self._reply) :]))
+        self._reply += _characters(tokens[first + len(self._reply) :])
         match = None
         for size, acceptance in self._matches.items():
             end = self._reply[-size:]

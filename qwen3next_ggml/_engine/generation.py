@@ -80,8 +80,8 @@ class Generation:
             fixed_content=constraints.fixes_content,
         )
         self._parser = ReplyParser(expected, self.events.append)
-        self._is_plain = not (stop or expected.single_call or self._logprobs is not None)
         self._needs_each_token = expected.single_call or self._logprobs is not None
+        self._is_plain = not (stop or self._needs_each_token)
         self.sampler = sampling.open_sampler(
             defaults,
             options,

@@ -17,6 +17,7 @@ from ..models import Draft, make_model, random_tokens
 
 LAYERS, IN_RAM = 8, 2
 N_TOKENS = 24
+SIZES = {"layers": LAYERS, "attention_interval": 4, "experts_used": 4}
 FILES = {
     "Q4_K_M": {"types": Q4_K_M},
     "low-bit": {"types": LOW_BIT},
@@ -27,8 +28,7 @@ FILES = {
 
 @pytest.fixture(scope="module", params=FILES)
 def path(request, gpu, tmp_path_factory):
-    sizes = {"layers": LAYERS, "attention_interval": 4, "experts": 12, "experts_used": 4}
-    draft = Draft.random(**sizes, **FILES[request.param])
+    draft = Draft.random(experts=12, **SIZES, **FILES[request.param])
     # The CPU rounds the inputs of quantised weights to 8 bits, which would hide the GPU's errors.
     for name, floats in random_tensors(draft.shapes).items():
         if re.match(rf"blk\.[0-{IN_RAM - 1}]\.ffn_\w+_(exps|shexp)", name):
@@ -69,8 +69,7 @@ def test_decoding_matches_the_reference(path, cuda, placement, monkeypatch):
 @pytest.mark.parametrize("file", FILES)
 def test_steps_of_a_few_tokens_match_the_reference(cuda, file, tmp_path):
     """Every expert is used, as halves could tip a close choice."""
-    sizes = {"layers": LAYERS, "attention_interval": 4, "experts": 4, "experts_used": 4}
-    path = make_model(tmp_path / "m.gguf", **sizes, **FILES[file])
+    path = make_model(tmp_path / "m.gguf", experts=4, **SIZES, **FILES[file])
     with open_model(path, cuda) as model:
         recording = record(model, [Step(n) for n in (3, 1, 8, 2, 4, 1, 7, 5, 6)])
     expected = reference.Model(load_weights(path)).eval(recording.tokens)

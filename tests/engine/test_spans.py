@@ -9,11 +9,11 @@ from qwen3next_ggml import _native
 from qwen3next_ggml._native import ALL_LOGITS, LAST_LOGITS, NO_LOGITS, Span
 
 from ..engines import logits_of, open_model
-from ..models import make_steady_model, random_tokens
+from ..models import LIGHT, make_steady_model, random_tokens
 from ..sessions import assert_close
 
 # With every expert in use, no tie between them can excuse a row.
-LIGHT = {"experts": 2, "experts_used": 2, "expert_width": 32, "shared_width": 32, "width": 64}
+NARROW = LIGHT | {"width": 64}
 MODELS = {
     "qwen3next": {"heads": 2, "kv_heads": 1, "key_heads": 1, "value_heads": 2},
     "qwen35": {"heads": 3, "kv_heads": 1, "key_heads": 2, "value_heads": 6, "state_width": 32},
@@ -24,7 +24,7 @@ MODELS["qwen35"] |= {"layers": 4, "dense_width": 64, "prediction_block": True}
 @pytest.fixture(scope="module", params=MODELS)
 def path(request, tmp_path_factory):
     target = tmp_path_factory.mktemp("model") / "m.gguf"
-    return make_steady_model(target, architecture=request.param, **LIGHT | MODELS[request.param])
+    return make_steady_model(target, architecture=request.param, **NARROW | MODELS[request.param])
 
 
 def assert_mixed_steps_are_right(model, n_steps=25):

@@ -36,9 +36,7 @@ DeltaArgs net_args(const DeltaNet& op, const SpanSet& set, Tensor table, Tensor 
     args.net = {op.state.layout.n_taps, row(w.conv),    row(w.a), row(w.dt),
                 row(w.out_norm.weight), w.out_norm.eps, nullptr,  rows(op.z)};
     args.spans = set.is_short ? row<DeltaSpan>(table) : nullptr;
-    args.conv_at = int(op.state.state());
-    args.recurrent_at = args.conv_at + int(op.state.layout.recurrent());
-    args.record_at = op.state.record();
+    args.set_layer(op.state);
     return args;
 }
 

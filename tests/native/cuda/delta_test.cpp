@@ -228,8 +228,7 @@ void check_spans(const Problem& p, bool is_tentative) {
     const Buffer<DeltaSpan> spans{table(is_tentative)}, kept{table(false)};
     DeltaArgs args = device.args(0);
     args.spans = spans.data();
-    args.conv_at = int(layer.state()), args.recurrent_at = int(layer.state() + layout.recurrent());
-    args.record_at = layer.record();
+    args.set_layer(layer);
     if (p.n_tokens == 1 && !is_tentative) {
         delta_step(args, device.counters.data(), nullptr);
     } else {

@@ -160,9 +160,8 @@ void LayerStack::add_delta_net(const LayerTypes& t, int layer) {
                kEps,
                nullptr,
                net.q.from(channels)};
-    const DeltaState state{layout_, 0, layer};
-    net.spans = table_.data(), net.record_at = state.record();
-    net.conv_at = int(state.state()), net.recurrent_at = int(state.state() + layout_.recurrent());
+    net.spans = table_.data();
+    net.set_layer({layout_, 0, layer});
     ops_.push_back({net});
     ops_.push_back({projection({mixed_.data(), width}, false, {weights(t.dense, width, n_embd)},
                                {middle_.data(), n_embd}, x)});

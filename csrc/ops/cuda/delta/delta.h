@@ -40,6 +40,12 @@ struct DeltaArgs {
     int conv_at = 0, recurrent_at = 0;
     int64_t record_at = 0;
 
+    void set_layer(const DeltaState& layer) {
+        conv_at = int(layer.state());
+        recurrent_at = conv_at + int(layer.layout.recurrent());
+        record_at = layer.record();
+    }
+
     constexpr DeltaLayout layout() const { return {heads, net.n_taps}; }
 
     // With both states of one sequence at index 0. It reads the table.

@@ -233,6 +233,7 @@ private:
         std::vector<ProgramOp> ops;
         for (size_t i = first; i < leg.nodes.size() && leg.nodes[i]->describe; ++i)
             ops.push_back(std::any_cast<ProgramOp>(leg.nodes[i]->describe(leg.nodes[i]->tensor)));
+        if (ops.empty()) return 0;  // as for the delta rule alone, whose step has no spans
         const bool is_shallow = builder_->step().spans.back().n_kv() == kPageTokens;
         const size_t count =
             launch_program(ops, is_shallow, *lane.exchange, next_stamp(leg), stream);

@@ -308,7 +308,6 @@ bool runs_programs() {
 
 size_t launch_program(const std::vector<ProgramOp>& ops, bool is_shallow, const Exchange& exchange,
                       uint64_t* stamps, void* stream) {
-    if (ops.empty()) return 0;
     const int n_tokens = program::n_tokens_of(ops[0]);
     size_t count = 0;
     program::Linker trial(n_tokens, is_shallow, exchange, nullptr);

@@ -12,8 +12,7 @@ Tensor delta_layer(Ops& ops, Tensor x, const DeltaWeights& w, const DeltaState& 
 
 Tensor attention_layer(Ops& ops, Tensor x, const AttentionWeights& w, const KvCache& cache) {
     const auto [q_gate, k, v] = ops.norm_project(x, w.norm, {w.q_gate, w.k, w.v});
-    Tensor q = ops.qk_norm_rope(q_gate, k, v, w, cache);
-    Tensor mixed = ops.attention(q, q_gate, w.heads, cache);
+    const auto [q, mixed] = ops.rope_attention(q_gate, k, v, w, cache);
     ops.trace({{"q_gate", q_gate}, {"k", k}, {"v", v}, {"q", q}, {"attention", mixed}});
     return ops.project_add(mixed, w.out, x);
 }

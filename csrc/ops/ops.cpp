@@ -95,8 +95,14 @@ Tensor Ops::qk_norm_rope(Tensor q_gate, Tensor k, Tensor v, const AttentionWeigh
                  {q_gate, k, v, w, cache});
 }
 
-Tensor Ops::attention(Tensor q, Tensor q_gate, const AttentionHeads& heads, const KvCache& cache) {
-    return lower("attention", builder_.device_of(q), &Tier::attention, {q, q_gate, heads, cache});
+std::array<Tensor, 2> Ops::rope_attention(Tensor q_gate, Tensor k, Tensor v,
+                                          const AttentionWeights& w, const KvCache& cache) {
+    const Device& device = builder_.device_of(k);
+    const auto both = offer(tuned(device), "attention", device, &Tier::rope_attention,
+                            {{q_gate, k, v, w, cache}});
+    if (taken(both)) return {both[0], both[1]};
+    Tensor q = qk_norm_rope(q_gate, k, v, w, cache);
+    return {q, lower("attention", device, &Tier::attention, {q, q_gate, w.heads, cache})};
 }
 
 Routing Ops::route(Tensor x, const ExpertWeights& w) {

@@ -40,10 +40,11 @@ public:
 // Hears of every op that has been lowered, or tensor that is copied.
 class Observer {
 public:
-    using AnyOp = std::variant<const NormProject*, const GatedProject*, const ProjectAdd*,
-                               const Route*, const Experts*, const Swiglu*, const DeltaRule*,
-                               const DeltaNet*, const Commit*, const QkNormRope*, const Attention*,
-                               const TakeRows*, const PairRows*, const Candidates*, Tensor>;
+    using AnyOp =
+        std::variant<const NormProject*, const GatedProject*, const ProjectAdd*, const Route*,
+                     const Experts*, const Swiglu*, const DeltaRule*, const DeltaNet*,
+                     const Commit*, const QkNormRope*, const Attention*, const RopeAttention*,
+                     const TakeRows*, const PairRows*, const Candidates*, Tensor>;
 
     virtual ~Observer() = default;
     virtual void note(const char* phase, AnyOp op) = 0;
@@ -73,7 +74,9 @@ public:
     void commit(const Device& device, const Commit& op);
     Tensor qk_norm_rope(Tensor q_gate, Tensor k, Tensor v, const AttentionWeights& w,
                         const KvCache& cache);
-    Tensor attention(Tensor q, Tensor q_gate, const AttentionHeads& heads, const KvCache& cache);
+    // Gives the queries and the result.
+    std::array<Tensor, 2> rope_attention(Tensor q_gate, Tensor k, Tensor v,
+                                         const AttentionWeights& w, const KvCache& cache);
     Routing route(Tensor x, const ExpertWeights& w);
     Tensor experts(Tensor x, const Routing& routing, const ExpertWeights& w);
 

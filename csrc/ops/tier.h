@@ -15,6 +15,7 @@
 #include "ops/pair_rows.h"
 #include "ops/project_add.h"
 #include "ops/qk_norm_rope.h"
+#include "ops/rope_attention.h"
 #include "ops/route.h"
 #include "ops/swiglu.h"
 #include "ops/take_rows.h"
@@ -46,6 +47,7 @@ public:
     virtual Tensor commit(Builder&, const Commit&) { return nullptr; }
     virtual Tensor qk_norm_rope(Builder&, const QkNormRope&) { return nullptr; }
     virtual Tensor attention(Builder&, const Attention&) { return nullptr; }
+    virtual std::vector<Tensor> rope_attention(Builder&, const RopeAttention&) { return {}; }
     virtual Routing route(Builder&, const Route&) { return {}; }
     virtual Tensor experts(Builder&, const Experts&) { return nullptr; }
     virtual Tensor take_rows(Builder&, const TakeRows&) { return nullptr; }

@@ -65,9 +65,11 @@ struct Notes::Counter {
         add(bytes_of(op->q_gate) + 3 * bytes_of(op->k), 0);
     }
     // Its work depends on the positions, so it is counted for one row of the cache.
-    void operator()(const Attention* op) const {
-        add(double(op->cache.k.row_bytes + op->cache.v.row_bytes), 4.0 * double(op->q->ne[0]));
+    void add_attention(const AttentionHeads& heads, const KvCache& cache) const {
+        add(double(cache.k.row_bytes + cache.v.row_bytes), 4.0 * heads.n_query * heads.dim);
     }
+    void operator()(const Attention* op) const { add_attention(op->heads, op->cache); }
+    void operator()(const RopeAttention* op) const { add_attention(op->weights.heads, op->cache); }
 
     void operator()(Tensor copied) const { add(bytes_of(copied), 0); }
     void operator()(const void*) const {}  // the others take too little to count

@@ -31,7 +31,11 @@ from .weights import (
 WHOLE_MODEL = "whole model"
 UNTRACED = "without tracing"
 # The profile's names for the parts of an op that is checked as one.
-_PHASES = {"experts": ("experts_up", "experts_down"), "swiglu": ("swiglu", "gated_project")}
+_PHASES = {
+    "experts": ("experts_up", "experts_down"),
+    "swiglu": ("swiglu", "gated_project"),
+    "qk_norm_rope": ("qk_norm_rope", "attention"),
+}
 
 
 @dataclass(frozen=True)

@@ -67,9 +67,10 @@ def test_tuned_kernels_serve_every_op_at_the_80b_models_widths(tmp_path, device,
     if not any(found.tuned and device in (found.name, found.name[:-2]) for found in qn.devices()):
         pytest.skip(f"{device} has no tuned kernels")
     path = make_model(tmp_path / "m.gguf", WIDE, types=MIXES[mix], experts=2, experts_used=2)
-    for report in reports(path, device, "auto"):
+    for step, report in enumerate(reports(path, device, "auto")):
         tiers = [(op["name"], op["tier"]) for op in report["ops"] if op["name"] in OPS]
-        assert {name for name, _ in tiers} == OPS
+        is_fused = device.startswith("cuda") and step in (2, 3)  # lone tokens, within a page
+        assert {name for name, _ in tiers} == (OPS - {"qk_norm_rope"} if is_fused else OPS)
         assert [name for name, tier in tiers if tier == "portable"] == []
 
 

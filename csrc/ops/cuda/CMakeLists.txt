@@ -4,6 +4,7 @@ target_sources(qn_core PRIVATE sampling/candidates.cu sampling/tail.cu tier_samp
 target_sources(qn_core PRIVATE
     attention/attention.cpp
     attention/decode.cu
+    attention/first_page.cu
     attention/gather.cu
     attention/merge.cu
     attention/prefill.cu

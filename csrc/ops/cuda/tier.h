@@ -27,6 +27,7 @@ public:
     Tensor commit(Builder&, const Commit&) override;
     Tensor qk_norm_rope(Builder&, const QkNormRope&) override;
     Tensor attention(Builder&, const Attention&) override;
+    std::vector<Tensor> rope_attention(Builder&, const RopeAttention&) override;
     std::vector<Tensor> norm_project(Builder&, const NormProject&) override;
     Tensor gated_project(Builder&, const GatedProject&) override;
     Tensor project_add(Builder&, const ProjectAdd&) override;

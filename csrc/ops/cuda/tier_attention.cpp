@@ -8,6 +8,10 @@
 namespace qn::cuda {
 namespace {
 
+bool is_f16(const KvCache& cache) {
+    return cache.k.type == GGML_TYPE_F16 && cache.v.type == GGML_TYPE_F16;
+}
+
 // Addresses are valid once the graph is allocated, and shapes at once.
 struct Sets {
     Sets(Builder& builder, const AttentionHeads& heads, const KvCache& cache)
@@ -22,8 +26,7 @@ struct Sets {
     // its rows. Not so from Q8_0, which that kernel would first have to expand.
     bool shares_keys(const SpanSet& set) const {
         constexpr int kDeep = 4096;
-        return set.n_spans == 1 && set.n_kv >= kDeep && cache.k.type == GGML_TYPE_F16 &&
-               cache.v.type == GGML_TYPE_F16;
+        return set.n_spans == 1 && set.n_kv >= kDeep && is_f16(cache);
     }
 
     CachedTokens tokens(size_t index) const {
@@ -39,6 +42,15 @@ struct Sets {
                 row<int32_t>(positions) + set.first_row,
                 rows(cache.k),
                 rows(cache.v)};
+    }
+
+    RopeArgs rope_args(size_t index, const QkNormRope& op, Tensor q) const {
+        const int first = sets[index].first_row;
+        const auto rows = [&](Tensor x) { return x ? rows_of(x).from_row(first) : Rows{}; };
+        const Norm &q_norm = op.weights.q_norm, &k_norm = op.weights.k_norm;
+        return {tokens(index), rows(op.q_gate),    rows(op.k),
+                rows(op.v),    row(q_norm.weight), row(k_norm.weight),
+                q_norm.eps,    k_norm.eps,         row(q) + first * heads.dim * heads.n_query};
     }
 
     std::vector<SpanSet> sets;
@@ -61,15 +73,8 @@ Tensor CudaTier::qk_norm_rope(Builder& builder, const QkNormRope& op) {
     const Sets all(builder, heads, op.cache);
     const int64_t width = heads.dim * heads.n_query;
     const auto run = [=](const Call& call) {
-        const Norm &q_norm = op.weights.q_norm, &k_norm = op.weights.k_norm;
-        for (size_t i = 0; i < all.sets.size(); ++i) {
-            const int first = all.sets[i].first_row;
-            const auto rows = [&](Tensor x) { return x ? rows_of(x).from_row(first) : Rows{}; };
-            norm_rope_store(
-                {all.tokens(i), rows(op.q_gate), rows(op.k), rows(op.v), row(q_norm.weight),
-                 row(k_norm.weight), q_norm.eps, k_norm.eps, row(call.out) + first * width},
-                call.stream);
-        }
+        for (size_t i = 0; i < all.sets.size(); ++i)
+            norm_rope_store(all.rope_args(i, op, call.out), call.stream);
     };
     return builder.kernel(GGML_TYPE_F32, op.q_gate ? Shape{width, op.k->ne[1]} : Shape{},
                           {op.q_gate, op.k, op.v, all.positions, all.pages}, run);
@@ -96,6 +101,25 @@ Tensor CudaTier::attention(Builder& builder, const Attention& op) {
     };
     return builder.kernel(GGML_TYPE_F32, {op.q->ne[0], op.q->ne[1]},
                           {op.q, op.q_gate, all.positions, all.pages}, run, workspace);
+}
+
+std::vector<Tensor> CudaTier::rope_attention(Builder& builder, const RopeAttention& op) {
+    const AttentionHeads& heads = op.weights.heads;
+    const SpanSet last = builder.step().sets().back();
+    if (!op.cache.is_paged || !is_f16(op.cache) || !last.is_plain || last.n_kv > kPageTokens ||
+        heads.n_query > kFirstPageGroup * heads.n_kv)
+        return {};
+    const Sets all(builder, heads, op.cache);
+    const auto run = [=](const Call& call) {
+        attend_first_page(all.rope_args(0, op, call.out), row(call.out, 0, 1), call.stream);
+    };
+    Tensor both = builder.kernel(GGML_TYPE_F32, {heads.dim * heads.n_query, last.n_rows, 2},
+                                 {op.q_gate, op.k, op.v, all.positions, all.pages}, run);
+    const auto result = [&](int i) {
+        return builder.emit(ggml_view_2d(builder.ctx(), both, both->ne[0], both->ne[1], both->nb[1],
+                                         i * both->nb[2]));
+    };
+    return {result(0), result(1)};
 }
 
 }  // namespace qn::cuda

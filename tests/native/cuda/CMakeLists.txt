@@ -60,8 +60,8 @@ qn_cuda_test(delta TESTS delta_test.cpp
     HOPPER_KERNELS delta/step_hopper.cu)
 qn_cuda_test(rows TESTS rows_test.cpp KERNELS rows/rows.cu)
 qn_cuda_test(attention TESTS attention_test.cpp
-    KERNELS attention/attention.cpp attention/decode.cu attention/gather.cu attention/merge.cu
-        attention/prefill.cu attention/rope.cu
+    KERNELS attention/attention.cpp attention/decode.cu attention/first_page.cu
+        attention/gather.cu attention/merge.cu attention/prefill.cu attention/rope.cu
     HOPPER_KERNELS attention/prefill_hopper.cu)
 qn_cuda_test(products
     TESTS products_bench.cpp products_test.cpp program_bench.cpp program_test.cpp

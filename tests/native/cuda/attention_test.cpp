@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "harness.h"
 #include "state/layer_state.h"
@@ -85,12 +86,12 @@ struct Pages {
         return layer * layer_bytes + (&cache == &values) * kPageTokens * keys.row_bytes;
     }
 
-    void copy(bool to_pages) const {
-        for (int i = 0; i < count * n_layers; ++i) {
+    void copy(bool to_pages, int layer = 0) const {
+        for (int i = 0; i < count; ++i) {
             for (const Cache* cache : {&keys, &values}) {
                 const size_t size = kPageTokens * cache->row_bytes;
-                char *paged = page(i / n_layers) + offset(*cache, i % n_layers),
-                     *dense = cache->buffer.data() + i / n_layers * size;
+                char *paged = page(i) + offset(*cache, layer),
+                     *dense = cache->buffer.data() + i * size;
                 check(cudaMemcpy(to_pages ? paged : dense, to_pages ? dense : paged, size,
                                  cudaMemcpyDefault),
                       "copy a page");
@@ -99,7 +100,7 @@ struct Pages {
     }
 
     std::vector<char*> fill() const {
-        copy(true);
+        for (int layer = 0; layer < n_layers; ++layer) copy(true, layer);
         std::vector<char*> all;
         for (int i = 0; i < count; ++i) all.push_back(page(i));
         return all;
@@ -139,11 +140,21 @@ struct Layers {
         return {tokens(layer), p.n_kv, p.n_fresh, queries, rows, y.data()};
     }
 
-    void run_rope(void* stream, int layer) const {
-        norm_rope_store(
-            {tokens(layer), rows, rows.from(2 * p.width), rows.from(2 * p.width + p.kv_width),
-             norm_weights.data(), norm_weights.data() + p.heads.dim, kEps, kEps, q.data()},
-            stream);
+    RopeArgs rope_args(int layer) const {
+        return {tokens(layer),
+                rows,
+                rows.from(2 * p.width),
+                rows.from(2 * p.width + p.kv_width),
+                norm_weights.data(),
+                norm_weights.data() + p.heads.dim,
+                kEps,
+                kEps,
+                q.data()};
+    }
+
+    void run_both(void* stream, int layer) const {
+        norm_rope_store(rope_args(layer), stream);
+        attend(attention_args(layer, {q.data(), p.width}), workspace.data(), stream);
     }
 };
 
@@ -164,7 +175,7 @@ void append_turned(Doubles& out, const float* x, const float* weight, const Atte
 void check_rope(const Problem& p) {
     const Layers layers{p};
     const std::vector<char> before[] = {layers.keys.buffer.read(), layers.values.buffer.read()};
-    layers.run_rope(nullptr, 0);
+    norm_rope_store(layers.rope_args(0), nullptr);
     layers.pages.copy(false);
     const auto positions = p.positions();
     const int dim = p.heads.dim;
@@ -222,6 +233,22 @@ void check_attention(const Problem& p) {
     expect_close(p.name(), layers.y.read(), want, 5e-4 * p.sharpness);
 }
 
+// Against the two kernels, on the caches as they were.
+void check_first_page(const Problem& p) {
+    const Layers layers{p, 2};
+    const auto results = [&](int layer) {
+        layers.pages.copy(false, layer);
+        return std::tuple(layers.q.read(), layers.y.read(), layers.keys.buffer.read(),
+                          layers.values.buffer.read());
+    };
+    attend_first_page(layers.rope_args(0), layers.y.data(), nullptr);
+    const auto [q, y, keys, values] = results(0);
+    layers.run_both(nullptr, 1);
+    const auto [want_q, want_y, want_keys, want_values] = results(1);
+    expect_close("first page " + p.name(), y, {want_y.begin(), want_y.end()}, 5e-4);
+    expect("  queries and caches", q == want_q && keys == want_keys && values == want_values);
+}
+
 const Check rope("rope", [] {
     check_rope({kModelHeads, 3, {254}});
     check_rope({kModelHeads, 1, {0, 300, 7}, kQ8, kF16});
@@ -238,6 +265,13 @@ const Check decode("attention decode", [] {
     }
     check_attention({{1, 1, 64, 0, 0}, 1, {3000}, kF16, kF16, 30, 3000});
     check_attention({kModelHeads, 1, {14, 22, 23, 262}, kF16, kF16, 2, 0, kShortSpan});
+});
+
+const Check first_page("attention first page", [] {
+    check_first_page({kModelHeads, 1, {0, 7, 8, 15, 16, 100, 255}});
+    check_first_page({{32, 2, 256, 64, 1e7f}, 1, {130}});
+    check_first_page({{18, 2, 128, 128, 1e4f}, 1, {47, 240}});
+    check_first_page({{3, 3, 64, 20, 1e7f}, 1, {33}});
 });
 
 const Check prefill("attention prefill", [] {
@@ -268,10 +302,8 @@ void time(const Problem& p, int n_layers, bool rope_only = false) {
     measure((rope_only ? "rope " : "") + p.name(), n_layers,
             rope_only ? 8.0 * p.size * p.width : bytes,
             rope_only ? 0 : 4 * n_keys * p.size * p.width, [&](void* stream, int layer) {
-                layers.run_rope(stream, layer);
-                if (!rope_only)
-                    attend(layers.attention_args(layer, {layers.q.data(), p.width}),
-                           layers.workspace.data(), stream);
+                rope_only ? norm_rope_store(layers.rope_args(layer), stream)
+                          : layers.run_both(stream, layer);
             });
 }
 

@@ -66,4 +66,9 @@ struct AttentionArgs : CachedTokens {
 size_t attend_workspace(const AttentionArgs& args);
 void attend(const AttentionArgs& args, void* workspace, void* stream);
 
+// Both of the above in one kernel, for one token of each sequence, at a position below kPageTokens.
+// The caches are F16, and a KV head has up to kFirstPageGroup query heads.
+inline constexpr int kFirstPageGroup = 16;
+void attend_first_page(const RopeArgs& args, float* y, void* stream);
+
 }  // namespace qn::cuda

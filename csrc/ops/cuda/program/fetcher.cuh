@@ -24,7 +24,6 @@ public:
         for (int pass = 0; pass < program_.n_passes; ++pass) {
             const Task& task = shared().tasks[pass];
             if (task.kind == Work::kDeltaNet) continue;
-            if (kBulk && task.kind == Work::kGated && task.logits) look_ahead(pass);
 #pragma unroll 1
             for (int index = 0; index < task.n_turns; ++index) {
                 const Turn turn(task, index);
@@ -73,6 +72,7 @@ private:
         const int place = program_.ring_begin + offset, later = first + lane - next_;
         if (lane < count && later >= 0 && later == quotient(later, n_fetchers) * n_fetchers)
             announce(piece, Ring::stage_of(first + lane), place);
+        if constexpr (kBulk) count_drained(first);
         __syncwarp();
 
         if (task.kind == Work::kExpertsDown || task.slot >= 0) {
@@ -98,6 +98,15 @@ private:
         }
     }
 
+    // Of the pieces before `end`, in one trip to shared memory, where waits would take one each.
+    __device__ __forceinline__ void count_drained(int end) {
+        const int piece = n_drained_ + lane_index();
+        const bool is_there =
+            piece >= end || lane_index() == kWarp - 1 ||
+            !shared().ring.drained[Ring::stage_of(piece)].has_ended(Ring::phase_of(piece));
+        n_drained_ += __ffs(__ballot_sync(kAllLanes, is_there)) - 1;
+    }
+
     __device__ __forceinline__ static void announce(const Piece& piece, int stage, int place) {
         Ring& ring = shared().ring;
         ring.places[stage] = place;
@@ -119,7 +128,9 @@ private:
         last_choice_ = choice;
         if (rank_ > 0) return wait_for(shared().chosen[choice]), best;
 
-        wait_for(shared().finished[pass - (task.kind == Work::kExpertsDown ? 2 : 1)]);
+        const int experts_up = pass - (task.kind == Work::kExpertsDown);
+        if constexpr (kBulk) look_ahead(experts_up);
+        wait_for(shared().finished[experts_up - 1]);
         const float* const logits = task.logits + shared().half;
         Logits all = await([&] { return Logits(logits, n_experts); });
         all.rank(n_used, shared().shortlist, best);

@@ -8,10 +8,11 @@ namespace {
 __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, 1)
     experts_up_kernel(const __grid_constant__ Mixture m, const __grid_constant__ ExpertPlan plan,
                       const __grid_constant__ Handover h) {
-    // The shared expert's blocks come first: they need no choice, and soon make room for others.
-    const int routed_slot = int(blockIdx.y) - (int(gridDim.y) - m.n_used), token = int(blockIdx.z);
+    // Blocks start in the order of their rows, so that L2 serves an expert that several tokens
+    // chose. The shared expert's come first: they need no choice, and soon make room for others.
+    const int routed_slot = int(blockIdx.y) - (int(gridDim.y) - m.n_used), token = int(blockIdx.x);
     const int kind = routed_slot < 0, slot = routed_slot < 0 ? m.n_used : routed_slot;
-    const int part = int(blockIdx.x + (routed_slot < 0 ? blockIdx.y * gridDim.x : 0));
+    const int part = int(blockIdx.z + (routed_slot < 0 ? blockIdx.y * gridDim.z : 0));
     const int first_row = part * plan.block_rows[kind];
     if (first_row >= m.gate[kind].n_out) return;
     const auto strip_of = [&](int team) {
@@ -64,7 +65,7 @@ void experts_up(const Mixture& m, const Handover& h, void* stream) {
         return ceil_div(m.gate[kind].n_out, plan.block_rows[kind]);
     };
     const int width = n_parts(Mixture::kRouted);
-    const dim3 blocks(width, ceil_div(n_parts(Mixture::kShared), width) + m.n_used, n_tokens);
+    const dim3 blocks(n_tokens, ceil_div(n_parts(Mixture::kShared), width) + m.n_used, width);
     launch(experts_up_kernel, plan.layout.grid(blocks, !h.choices), stream, m, plan, h);
 }
 

@@ -66,6 +66,8 @@ public:
         Tensor weights = nullptr;
         const CachedExperts* cached = nullptr;  // an upload leaves those out
         Describe describe{};
+        int n_early_blocks =
+            0;  // that want a multiprocessor each while the kernels before still run
     };
 
     // What the runtime allocates on a device apart from the inputs and the nodes' results.

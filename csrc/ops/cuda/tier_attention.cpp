@@ -107,7 +107,7 @@ std::vector<Tensor> CudaTier::rope_attention(Builder& builder, const RopeAttenti
     const AttentionHeads& heads = op.weights.heads;
     const SpanSet last = builder.step().sets().back();
     if (!op.cache.is_paged || !is_f16(op.cache) || !last.is_plain || last.n_kv > kPageTokens ||
-        heads.n_query > kFirstPageGroup * heads.n_kv)
+        !suits_first_page(heads))
         return {};
     const Sets all(builder, heads, op.cache);
     const auto run = [=](const Call& call) {
@@ -115,6 +115,7 @@ std::vector<Tensor> CudaTier::rope_attention(Builder& builder, const RopeAttenti
     };
     Tensor both = builder.kernel(GGML_TYPE_F32, {heads.dim * heads.n_query, last.n_rows, 2},
                                  {op.q_gate, op.k, op.v, all.positions, all.pages}, run);
+    builder.nodes().back().n_early_blocks = first_page_early_blocks(all.tokens(0));
     const auto result = [&](int i) {
         return builder.emit(ggml_view_2d(builder.ctx(), both, both->ne[0], both->ne[1], both->nb[1],
                                          i * both->nb[2]));

@@ -32,6 +32,7 @@ struct Leg {
     std::vector<const Builder::Node*> nodes{};  // but for views
     bool capturable = true;                     // uploads need the host each time
     bool uses_ram = false;
+    int n_spare = 0;  // multiprocessors that its programs leave idle
     GraphExec captured{};
     std::vector<int> phases{};  // that end at its second, third, ... stamp
 };
@@ -68,6 +69,7 @@ public:
                     continue;
                 }
                 leg.nodes.push_back(&node);
+                leg.n_spare = std::max(leg.n_spare, node.n_early_blocks);
                 leg.capturable &= node.kind != Kind::upload;
                 count_launches(node, leg.segment.graph != nullptr);
             }
@@ -233,10 +235,8 @@ private:
         std::vector<ProgramOp> ops;
         for (size_t i = first; i < leg.nodes.size() && leg.nodes[i]->describe; ++i)
             ops.push_back(std::any_cast<ProgramOp>(leg.nodes[i]->describe(leg.nodes[i]->tensor)));
-        if (ops.empty()) return 0;  // as for the delta rule alone, whose step has no spans
-        const bool is_shallow = builder_->step().spans.back().n_kv() == kPageTokens;
         const size_t count =
-            launch_program(ops, is_shallow, *lane.exchange, next_stamp(leg), stream);
+            launch_program(ops, leg.n_spare, *lane.exchange, next_stamp(leg), stream);
         for (size_t i = first; i < first + count; ++i) leg.phases.push_back(leg.nodes[i]->phase);
         count_launches(*leg.nodes[first], count > 0);
         return count;

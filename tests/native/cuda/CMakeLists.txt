@@ -63,6 +63,10 @@ qn_cuda_test(attention TESTS attention_test.cpp
     KERNELS attention/attention.cpp attention/decode.cu attention/first_page.cu
         attention/gather.cu attention/merge.cu attention/prefill.cu attention/rope.cu
     HOPPER_KERNELS attention/prefill_hopper.cu)
+if(TARGET emulated_attention)  # enough multiprocessors to spare some
+    add_test(NAME emulated_first_page_132 COMMAND emulated_attention "first page")
+    set_tests_properties(emulated_first_page_132 PROPERTIES ENVIRONMENT EMULATED_SMS=132)
+endif()
 qn_cuda_test(products
     TESTS products_bench.cpp products_test.cpp program_bench.cpp program_test.cpp
         layer_stack.cpp random_matrix.cpp

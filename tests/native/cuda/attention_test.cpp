@@ -235,6 +235,9 @@ void check_attention(const Problem& p) {
 
 // Against the two kernels, on the caches as they were.
 void check_first_page(const Problem& p) {
+    if (!suits_first_page(p.heads))
+        return expect("wide values do not fit",
+                      p.heads.dim == 256 && current_gpu().shared_bytes == kPortableSharedBytes);
     const Layers layers{p, 2};
     const auto results = [&](int layer) {
         layers.pages.copy(false, layer);

@@ -39,6 +39,7 @@ DeltaSpan LayerStack::span_of(int sequence, const SpanShape& shape, int first_ro
 }
 
 void LayerStack::set_step(const StepShape& spans, int first_sequence) {
+    n_spare_ = n_rows(spans) == 1 ? current_gpu().n_sms / 64 : 0;  // as for two KV heads
     std::vector<DeltaSpan> table;
     int first_row = 0;
     bool is_plain = true;
@@ -66,9 +67,9 @@ void LayerStack::commit(const StepShape& spans) const {
 std::vector<size_t> LayerStack::step(bool with_programs, void* stream, uint64_t* stamps) const {
     std::vector<size_t> lengths;
     for (auto op = ops_.begin(); op != ops_.end();) {
-        const size_t count = with_programs ? launch_program({op, ops_.end()}, /*is_shallow=*/true,
-                                                            exchange_, stamps, stream)
-                                           : 0;
+        const size_t count =
+            with_programs ? launch_program({op, ops_.end()}, n_spare_, exchange_, stamps, stream)
+                          : 0;
         if (count) lengths.push_back(count), op += count;
         if (!count) launch(*op++, stream);
     }

@@ -97,6 +97,7 @@ private:
     std::deque<Buffer<float>> vectors_;
     std::vector<cuda::ProgramOp> ops_;
     double weight_bytes_ = 0;
+    int n_spare_ = 0;
     cuda::Counters counters_;
     cuda::Exchange exchange_;
 };

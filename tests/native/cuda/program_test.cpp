@@ -27,7 +27,7 @@ struct Expected {
 void check_stack(const std::string& name, const LayerShape& shape,
                  const std::vector<LayerTypes>& layers, const Expected& expected,
                  const StepShape& spans = {{}}) {
-    if (n_rows(spans) > program::Resources::of(current_gpu(), 1, true).most_tokens) return;
+    if (n_rows(spans) > program::Resources::of(current_gpu(), 1, 0).most_tokens) return;
     LayerStack stack(shape, layers, expected.n_vocab);
     const auto tokens = random_floats(expected.n_steps * n_rows(spans) * shape.n_embd);
     const auto want = stack.run(tokens, spans, false), got = stack.run(tokens, spans, true);

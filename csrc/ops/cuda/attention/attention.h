@@ -67,8 +67,11 @@ size_t attend_workspace(const AttentionArgs& args);
 void attend(const AttentionArgs& args, void* workspace, void* stream);
 
 // Both of the above in one kernel, for one token of each sequence, at a position below kPageTokens.
-// The caches are F16, and a KV head has up to kFirstPageGroup query heads.
-inline constexpr int kFirstPageGroup = 16;
+// The caches are F16.
+bool suits_first_page(const AttentionHeads& heads);
 void attend_first_page(const RopeArgs& args, float* y, void* stream);
+
+// How many multiprocessors the kernel before should leave it, so that it can start early.
+int first_page_early_blocks(const CachedTokens& tokens);
 
 }  // namespace qn::cuda

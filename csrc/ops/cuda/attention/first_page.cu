@@ -14,7 +14,7 @@ namespace qn::cuda {
 namespace {
 
 constexpr int kTile = 16, kWarps = kPageTokens / kTile, kThreads = kWarps * kWarp;
-static_assert(kFirstPageGroup == kTile && kWarps == kTile);
+static_assert(kWarps == kTile, "a warp for each query head");
 
 template <int kDim>
 struct Shared {
@@ -22,6 +22,7 @@ struct Shared {
     alignas(16) __half queries[kTile][kDim + 32], fresh_key[kDim];
     alignas(16) float floats[kWarps][kPageTokens + 8];  // a warp's head, and then a head's scores
     HalfTile<kTile, kPageTokens> weights;
+    HalfTile<kPageTokens, kDim> values;
 };
 
 // One KV head's rows in the page.
@@ -85,47 +86,38 @@ private:
     uint4 runs_[2][kDim / 32];
 };
 
-// A warp's 16 elements of every value, in the registers that the keys have left.
-class Values {
-public:
-    __device__ __forceinline__ Values(const PageRows& rows, int position) : position_(position) {
-        const int offset = 2 * kTile * warp_index() + lane_index() / 4 * 4;
-#pragma unroll
-        for (int tile = 0; tile < kWarps; ++tile) {
-            if (kTile * tile > position) break;
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const int key = kTile * tile + lane_index() % 4 * 2 + i % 2 + i / 2 * 8;
-                pairs_[tile][i] = __ldcg(&at<uint32_t>(rows[min(key, position)] + offset));
-            }
-        }
+// Those of earlier tokens, and zeros to the end of the last tile.
+template <int kDim>
+__device__ __forceinline__ void fetch_values(const PageRows& rows, int position,
+                                             HalfTile<kPageTokens, kDim>& values) {
+    constexpr int kUnits = kDim / 8;
+    const int column = threadIdx.x % kUnits * 8;
+#pragma unroll 1
+    for (int key = threadIdx.x / kUnits; key <= (position | (kTile - 1));
+         key += kThreads / kUnits) {
+        if (key != position)
+            cp_async(&values.rows[key][column], rows[key] + 2 * column, key < position);
     }
+    cp_async_commit();
+}
 
-    // A lane gets four consecutive elements of heads lane / 4 and lane / 4 + 8.
-    __device__ __forceinline__ void average(const HalfTile<kTile, kPageTokens>& weights,
-                                            float4 (&results)[2]) const {
-        constexpr uint32_t kOnes = 0x3c003c00, kLows = 0x5410, kHighs = 0x7632;
-        float even[4] = {}, odd[4] = {}, sums[4] = {};
-#pragma unroll
-        for (int tile = 0; tile < kWarps; ++tile) {
-            if (kTile * tile > position_) break;
-            const auto& [a, b, c, d] = pairs_[tile];
-            uint32_t left[4];
-            weights.load_left(left, 0, kTile * tile);
-            mma_f16(even, left, __byte_perm(a, b, kLows), __byte_perm(c, d, kLows));
-            mma_f16(odd, left, __byte_perm(a, b, kHighs), __byte_perm(c, d, kHighs));
-            mma_f16(sums, left, kOnes, kOnes);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; i += 2)
-            results[i / 2] =
-                float4{even[i], odd[i], even[i + 1], odd[i + 1]} * fast_reciprocal(sums[i]);
+// Of a warp's 16 elements, as the two results of mma_16x16().
+template <int kDim>
+__device__ __forceinline__ void average(const Shared<kDim>& shared, int position,
+                                        float (&results)[2][4]) {
+    constexpr uint32_t kOnes = 0x3c003c00;
+    float sums[4] = {};
+#pragma unroll 2
+    for (int key = 0; key <= position; key += kTile) {
+        uint32_t left[4], right[4];
+        shared.weights.load_left(left, 0, key);
+        shared.values.load_right(right, key, kTile * warp_index());
+        mma_16x16(results, left, right);
+        mma_f16(sums, left, kOnes, kOnes);
     }
-
-private:
-    const int position_;
-    uint32_t pairs_[kWarps][4];
-};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) results[i / 4][i % 4] *= fast_reciprocal(sums[i & 2]);
+}
 
 // The softmax's numerators, by a warp.
 __device__ __forceinline__ void weigh(const float* scores, int position, __half* weights) {
@@ -143,77 +135,102 @@ __device__ __forceinline__ void weigh(const float* scores, int position, __half*
         weights[kWarp * i + lane_index()] = __float2half_rn(fast_exp2(x[i] - top));
 }
 
+// Code that runs once is slow to load. So with time to spare, a block rehearses before its wait: on
+// whatever the inputs hold, past L1, and without storing anything.
 template <int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
-    first_page(const RopeArgs args, const __grid_constant__ Frequencies frequencies, float* y) {
+    first_page(const RopeArgs args, const __grid_constant__ Frequencies frequencies, float* y,
+               bool rehearses) {
     static_assert(kDim <= kPageTokens);
     Shared<kDim>& shared = *dynamic_shared<Shared<kDim>>();
     start_next_grid();
-    const int kv_head = blockIdx.x, seq = blockIdx.y, thread = threadIdx.x, warp = warp_index();
+    const int kv_head = blockIdx.x, seq = blockIdx.y, warp = warp_index();
     const int position = args.positions[seq], group = args.group();
     const int64_t first_result = (int64_t(seq) * args.heads.n_query + kv_head * group) * kDim;
     const float* const q_gate = args.q_gate[seq] + kv_head * group * 2 * kDim;
     const PageRows key_rows(args.keys, kDim), value_rows(args.values, kDim);
     const Rotation rotation(frequencies, position);
     Keys<kDim> keys(key_rows, position);
-    if (thread / 2 < position) {
-#pragma unroll
-        for (int i = 0; i < kDim; i += 64)
-            prefetch_l2(value_rows[thread / 2] + thread % 2 * kDim + i);
-    }
-    if (16 * thread < kDim)
-        prefetch_l2(args.q_norm + 16 * thread), prefetch_l2(args.k_norm + 16 * thread);
+    fetch_values(value_rows, position, shared.values);
 
-    wait_for_inputs();
-    const int from_last = kThreads - 1 - thread;
-    const float fresh_value = from_last < kDim ? args.v[seq][kv_head * kDim + from_last] : 0;
+    // A lane has two pairs of elements of each of two heads.
+    const auto member_of = [](int pair) { return lane_index() / 4 + pair % 2 * 8; };
+    const auto column_of = [&](int pair) {
+        return kTile * warp + pair / 2 * 8 + lane_index() % 4 * 2;
+    };
+    const auto has = [&](int pair) { return kTile * warp < kDim && member_of(pair) < group; };
+    const int from_last = kThreads - 1 - int(threadIdx.x);
 #pragma unroll 1
-    for (int member = warp; member <= group; member += kWarps) {  // and then the key
-        const bool is_query = member < group;
-        Head<kDim> head(is_query ? q_gate + member * 2 * kDim : args.k[seq] + kv_head * kDim);
-        rotation.norm_and_turn(head, Head<kDim>(is_query ? args.q_norm : args.k_norm),
-                               is_query ? args.q_eps : args.k_eps, shared.floats[warp]);
-        if (is_query) {
-            head.store_f16(shared.queries[member], query_scale<kDim>());
-            head.store(args.y + first_result + member * kDim);
-        } else {
-            head.store_f16(shared.fresh_key), head.store_f16(key_rows[position]);
+    for (int rounds_left = rehearses; rounds_left >= 0; --rounds_left) {
+        const bool is_real = opaque(rounds_left) == 0;
+        if (is_real) wait_for_inputs();
+        const float value =
+            from_last < kDim ? load_relaxed(args.v[seq] + kv_head * kDim + from_last) : 0;
+        float2 gates[4] = {};
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+            const float* const gate = q_gate + (2 * member_of(pair) + 1) * kDim + column_of(pair);
+            if (has(pair)) gates[pair] = {load_relaxed(gate), load_relaxed(gate + 1)};
         }
-    }
-    if (from_last < kDim)
-        at<uint16_t>(value_rows[position] + 2 * from_last) = uint16_t(pack_f16(fresh_value, 0));
-    __syncthreads();
+#pragma unroll 1
+        for (int member = warp; member <= group; member += kWarps) {  // and then the key
+            const bool is_query = member < group;
+            auto head = Head<kDim>::template load<true>(is_query ? q_gate + member * 2 * kDim
+                                                                 : args.k[seq] + kv_head * kDim);
+            rotation.norm_and_turn(head, Head<kDim>::load(is_query ? args.q_norm : args.k_norm),
+                                   is_query ? args.q_eps : args.k_eps, shared.floats[warp]);
+            head.store_f16(is_query ? shared.queries[member] : shared.fresh_key,
+                           is_query ? query_scale<kDim>() : 1);
+            if (is_real)
+                is_query ? head.store(args.y + first_result + member * kDim)
+                         : head.store_f16(key_rows[position]);
+        }
+        if (from_last < kDim) {
+            const uint16_t half = uint16_t(pack_f16(value, 0));
+            at<uint16_t>(&shared.values.rows[position][from_last]) = half;
+            if (is_real) at<uint16_t>(value_rows[position] + 2 * from_last) = half;
+        }
+        __syncthreads();
 
-    if (kTile * warp <= position) keys.score(shared);
-    const int column = kTile * warp + lane_index() % 4 * 4;
-    const auto member = [](int i) { return lane_index() / 4 + 8 * i; };
-    const auto has_result = [&](int i) { return column < kDim && member(i) < group; };
-    const Values values(value_rows, kTile * warp < kDim ? position : -1);
-    float4 gates[2] = {}, results[2];
+        if (kTile * warp <= position) keys.score(shared);
+        __syncthreads();
+
+        if (warp < group) weigh(shared.floats[warp], position, shared.weights.rows[warp]);
+        cp_async_wait();
+        __syncthreads();
+
+        float results[2][4] = {};
+        if (kTile * warp < kDim) average(shared, position, results);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        if (has_result(i)) gates[i] = at<float4>(q_gate + (2 * member(i) + 1) * kDim + column);
-    }
-    __syncthreads();
-
-    if (warp < group) weigh(shared.floats[warp], position, shared.weights.rows[warp]);
-    __syncthreads();
-
-    values.average(shared.weights, results);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        if (has_result(i))
-            at<float4>(y + first_result + member(i) * kDim + column) =
-                results[i] * sigmoid(gates[i]);
+        for (int pair = 0; pair < 4; ++pair) {
+            const float* const own = results[pair / 2] + pair % 2 * 2;
+            const float2 gated{own[0] * sigmoid(gates[pair].x), own[1] * sigmoid(gates[pair].y)};
+            if (is_real && has(pair))
+                at<float2>(y + first_result + member_of(pair) * kDim + column_of(pair)) = gated;
+        }
+        if (!is_real) __syncthreads();
     }
 }
 
 }  // namespace
 
+bool suits_first_page(const AttentionHeads& heads) {
+    size_t bytes = 0;
+    AttentionWidths::dispatch(heads.dim, [&](auto dim) { bytes = sizeof(Shared<dim()>); });
+    return heads.n_query <= kTile * heads.n_kv && bytes <= current_gpu().shared_bytes;
+}
+
+int first_page_early_blocks(const CachedTokens& tokens) {
+    const Gpu& gpu = current_gpu();
+    const int n_blocks = tokens.heads.n_kv;
+    return gpu.has_early_launch && tokens.n_seqs == 1 && n_blocks <= gpu.n_sms / 32 ? n_blocks : 0;
+}
+
 void attend_first_page(const RopeArgs& args, float* y, void* stream) {
     AttentionWidths::dispatch(args.heads.dim, [&](auto dim) {
         const Grid grid{dim3(args.heads.n_kv, args.n_seqs), kThreads, sizeof(Shared<dim()>)};
-        launch(first_page<dim()>, grid, stream, args, Frequencies(args.heads), y);
+        launch(first_page<dim()>, grid, stream, args, Frequencies(args.heads), y,
+               first_page_early_blocks(args) > 0);
     });
 }
 

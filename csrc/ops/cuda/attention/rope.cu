@@ -23,14 +23,14 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     const int position = args.positions[token];
     const float* input = is_query ? args.q_gate[token] + 2 * index * kDim
                                   : (is_value ? args.v : args.k)[token] + kv_head * kDim;
-    const Head<kDim> weights(is_query ? args.q_norm : args.k_norm);
+    const auto weights = Head<kDim>::load(is_query ? args.q_norm : args.k_norm);
     const CacheRows cache = is_value ? args.values : args.keys;
     char* const cached =
         cache.page(args.n_tokens == 1 ? token : 0, position) + cache.head(position, kv_head, kDim);
     const Rotation rotation(frequencies, position);
 
     wait_for_inputs();
-    Head<kDim> head(input);
+    auto head = Head<kDim>::load(input);
     if (!is_value)
         rotation.norm_and_turn(head, weights, is_query ? args.q_eps : args.k_eps,
                                rows[warp_index()]);

@@ -41,9 +41,15 @@ struct Head {
     static constexpr int kCount = kDim / kWarp;
     float x[kCount];
 
-    __device__ __forceinline__ explicit Head(const float* from) {
+    template <bool kPastL1 = false>
+    __device__ __forceinline__ static Head load(const float* from) {
+        Head head;
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) x[i] = from[kWarp * i + lane_index()];
+        for (int i = 0; i < kCount; ++i) {
+            const float* const own = from + kWarp * i + lane_index();
+            head.x[i] = kPastL1 ? load_relaxed(own) : *own;
+        }
+        return head;
     }
 
     __device__ __forceinline__ void store(float* to) const {
@@ -100,7 +106,7 @@ public:
             row[pair] = a * cosine - b * sine, row[pair + n_pairs] = a * sine + b * cosine;
         }
         __syncwarp();
-        head = Head<kDim>(row);
+        head = Head<kDim>::load(row);
 #pragma unroll
         for (float& x : head.x) x *= scale;
     }

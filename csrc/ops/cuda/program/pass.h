@@ -30,7 +30,7 @@ inline constexpr int kMaxGroup = 32 / kHeadParts;  // a warp can await the parts
 
 // What a GPU's features and a step's size make of a program.
 struct Resources {
-    static Resources of(const Gpu& gpu, int n_tokens, bool is_shallow);
+    static Resources of(const Gpu& gpu, int n_tokens, int n_spare);
 
     int most_tokens;  // more are faster with a kernel for each op
     int n_blocks;

@@ -39,10 +39,10 @@ struct Area {
 
 class Linker {
 public:
-    Linker(int n_tokens, bool is_shallow, const Exchange& exchange, uint64_t* stamps)
+    Linker(int n_tokens, int n_spare, const Exchange& exchange, uint64_t* stamps)
         : stamps_(stamps) {
         program_.n_tokens = n_tokens;
-        program_.resources = Resources::of(current_gpu(), n_tokens, is_shallow);
+        program_.resources = Resources::of(current_gpu(), n_tokens, n_spare);
         program_.exchange = exchange.values(), program_.turnovers = exchange.turnovers();
         reserve(1);  // for the count of readers
     }
@@ -306,16 +306,17 @@ bool runs_programs() {
     return true;
 }
 
-size_t launch_program(const std::vector<ProgramOp>& ops, bool is_shallow, const Exchange& exchange,
+size_t launch_program(const std::vector<ProgramOp>& ops, int n_spare, const Exchange& exchange,
                       uint64_t* stamps, void* stream) {
+    if (ops.empty()) return 0;
     const int n_tokens = program::n_tokens_of(ops[0]);
     size_t count = 0;
-    program::Linker trial(n_tokens, is_shallow, exchange, nullptr);
+    program::Linker trial(n_tokens, n_spare, exchange, nullptr);
     for (size_t i = 0; i < ops.size() && trial.add(ops[i]); ++i) {
         if (trial.is_whole() && trial.is_worthwhile()) count = i + 1;
     }
     if (count == 0) return 0;
-    program::Linker linker(n_tokens, is_shallow, exchange, stamps);
+    program::Linker linker(n_tokens, n_spare, exchange, stamps);
     for (size_t i = 0; i < count; ++i) linker.add(ops[i]);
     linker.launch(stream);
     return count;

@@ -55,9 +55,8 @@ bool runs_programs();
 
 // Launches as many of the first ops as one kernel can take, and returns their number: none, if
 // they would be no faster than with a kernel each. Op i writes the GPU's clock to stamps[i] as it
-// starts, unless that is null. In a shallow step the context is one page, so attention needs few
-// blocks.
-size_t launch_program(const std::vector<ProgramOp>& ops, bool is_shallow, const Exchange& exchange,
+// starts, unless that is null. It leaves `n_spare` multiprocessors idle.
+size_t launch_program(const std::vector<ProgramOp>& ops, int n_spare, const Exchange& exchange,
                       uint64_t* stamps, void* stream);
 
 }  // namespace qn::cuda

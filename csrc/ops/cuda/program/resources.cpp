@@ -4,14 +4,12 @@
 
 namespace qn::cuda::program {
 
-Resources Resources::of(const Gpu& gpu, int n_tokens, bool is_shallow) {
+Resources Resources::of(const Gpu& gpu, int n_tokens, int n_spare) {
     const bool is_roomy = gpu.has_bulk_copy && gpu.shared_bytes > kPortableSharedBytes;
     const bool is_lone = n_tokens == 1;
     Resources r{};
     r.most_tokens = is_roomy ? kProgramTokens : 4;
-    // A small attention op starts early on the multiprocessors that a program leaves it, and the
-    // next program on all the others.
-    r.n_blocks = gpu.n_sms - (gpu.has_early_launch && is_lone && is_shallow ? gpu.n_sms / 64 : 0);
+    r.n_blocks = gpu.n_sms - n_spare;
     // A large ring needs few pieces, and one warp keeps it full. A small one needs many, which a
     // lone warp would be too slow to prepare. So do the down matrices of several tokens.
     r.has_bulk_copy = gpu.has_bulk_copy;

@@ -260,7 +260,7 @@ const Check projection_lengths("projections of long prompts", [] {
     for (ggml_type type : kTypes) {
         check_projection(whole_blocks(type, 320), 129, {{type, 21}});
     }
-    for (ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16})
+    for (ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_F32})
         check_projection(576, 129, {{type, kRouterRows + 3}});
     // A block's tiles come alone and in pairs, and cross from one matrix to the next.
     check_projection(512, 800, {{kQ6, 130}, {GGML_TYPE_BF16, 7}, {kQ4, 64}});

@@ -62,7 +62,26 @@ __global__ void __launch_bounds__(kThreads) convert_kernel(const __grid_constant
     }
 }
 
+// It does not let the next grid start early.
+__global__ void __launch_bounds__(kThreads)
+    round_kernel(const uint4* floats, uint4* halves, int count) {
+    const int index = int(blockIdx.x * kThreads + threadIdx.x), own = min(index, count - 1);
+    const auto a = bit_cast<float4>(load_once(floats + 2 * own)),
+               b = bit_cast<float4>(load_once(floats + 2 * own + 1));
+    wait_for_inputs();
+    if (index < count)
+        halves[index] = {pack_f16(a.x, a.y), pack_f16(a.z, a.w), pack_f16(b.x, b.y),
+                         pack_f16(b.z, b.w)};
+    __threadfence();
+}
+
 }  // namespace
+
+void round_to_halves(const Matrix& floats, void* halves, void* stream) {
+    const int count = floats.n_in / 8 * floats.n_out;
+    launch(round_kernel, {unsigned(ceil_div(count, kThreads)), kThreads}, stream,
+           reinterpret_cast<const uint4*>(floats.data), static_cast<uint4*>(halves), count);
+}
 
 void convert(const Conversion& c, void* stream) {
     launch(convert_kernel, {unsigned(c.input.n_tokens), kThreads}, stream, c);

@@ -1,4 +1,4 @@
-// Turns tokens into operands of the half-precision tensor cores.
+// Turns tokens and float32 weights into operands of the half-precision tensor cores.
 #pragma once
 
 #include "ops/cuda/products/products.h"
@@ -30,5 +30,8 @@ struct Conversion {
 };
 
 void convert(const Conversion& c, void* stream);
+
+// Later kernels may read the result before their wait, as they do other weights.
+void round_to_halves(const Matrix& floats, void* halves, void* stream);
 
 }  // namespace qn::cuda

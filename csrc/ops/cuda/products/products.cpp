@@ -51,14 +51,14 @@ size_t projection_workspace(const Projection& p) {
     const Form form = form_of(p);
     if (form == Form::vector) return 0;
     return form == Form::slab ? slab::ProjectPlan(p, false, nullptr).bytes
-                              : gemm::Partition(p, nullptr).bytes;
+                              : gemm::workspace_bytes(p);
 }
 
 void launch_projection(const Projection& p, void* workspace, void* stream) {
     const Form form = form_of(p);
     if (form == Form::vector) return gemv::project(p, stream);
     if (form == Form::slab) return slab::project(slab::ProjectPlan(p, false, workspace), stream);
-    gemm::project(p, gemm::Partition(p, workspace), stream);
+    gemm::project(p, workspace, stream);
 }
 
 size_t gated_workspace(const GatedProjection& gated) {

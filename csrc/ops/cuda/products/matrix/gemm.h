@@ -32,7 +32,7 @@ constexpr int n_buffers(int tile_tokens, int pitch) {
 // the chunks into parts, which add_parts() sums.
 struct Partition {
     Partition() = default;
-    Partition(const Projection& p, void* workspace);
+    Partition(const Projection& p, Carver& carver);
 
     bool is_long;
     int block_rows, tile_tokens;
@@ -42,10 +42,10 @@ struct Partition {
     uint16_t* inputs;
     float* scales;
     float* parts;  // [n_parts][tokens][part_stride]
-    size_t bytes;
 };
 
-void project(const Projection& p, const Partition& partition, void* stream);
+size_t workspace_bytes(const Projection& p);
+void project(const Projection& p, void* workspace, void* stream);
 
 // A pair is one slot of one token, numbered token * n_slots + slot. A tile is up to tile_tokens
 // pairs of one expert.

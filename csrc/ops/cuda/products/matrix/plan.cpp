@@ -39,6 +39,24 @@ bool suits_long_kernel(const Projection& p) {
            int64_t(first.n_in) * p.width() <= kFewWeights;
 }
 
+// Without wgmma the long kernel has no room for float32 weights. All kernels round them to halves,
+// so that may as well be done first, into a workspace of moderate size.
+Projection with_halves(const Projection& p, Carver& carver) {
+    constexpr int64_t kMostWeights = 192 << 20;
+    if (is_hopper() || p.matrices[0].type != GGML_TYPE_F32 || p.width() <= kRouterRows ||
+        p.input.n_tokens <= kWideTile || int64_t(p.matrices[0].n_in) * p.width() > kMostWeights)
+        return p;
+    Projection rounded = p;
+    for (int i = 0; i < p.n_matrices; ++i) {
+        Matrix& m = rounded.matrices[i];
+        // Kernels read up to a chunk past the last row.
+        if (m.type == GGML_TYPE_F32)
+            m = {GGML_TYPE_F16, m.n_in, m.n_out,
+                 carver.take<uint16_t>(size_t(m.n_in) * m.n_out + kChunk)};
+    }
+    return rounded;
+}
+
 // The split that ends soonest. Time is counted in chunks: a block takes one to start, and its part
 // takes one for every 32 tokens to go through memory.
 int best_parts(int n_blocks, int n_places, int n_chunks, int tile_tokens) {
@@ -71,7 +89,7 @@ size_t long_shared_bytes(const Projection& p, int block_rows) {
     return kLongInputBytes + p.input.books.bytes + block_rows * pitch + 16;
 }
 
-Partition::Partition(const Projection& p, void* workspace) {
+Partition::Partition(const Projection& p, Carver& carver) {
     const Gpu& gpu = current_gpu();
     const int n_tokens = p.input.n_tokens, n_chunks = p.matrices[0].n_chunks();
     const bool is_wide = n_tokens > kNarrowTile;
@@ -92,14 +110,25 @@ Partition::Partition(const Projection& p, void* workspace) {
     n_parts = ceil_div(n_chunks, part_chunks);
     part_stride = round_up(p.width(), 8);
 
-    Carver carver(workspace);
     inputs = carver.take<uint16_t>(size_t(n_tokens) * n_chunks * kChunk);
     scales = carver.take<float>(n_tokens);
     parts = carver.take<float>(n_parts > 1 ? size_t(n_parts) * n_tokens * part_stride : 0);
-    bytes = carver.used();
 }
 
-void project(const Projection& p, const Partition& s, void* stream) {
+size_t workspace_bytes(const Projection& p) {
+    Carver carver(nullptr);
+    const Partition partition(with_halves(p, carver), carver);
+    return carver.used();
+}
+
+void project(const Projection& given, void* workspace, void* stream) {
+    Carver carver(workspace);
+    const Projection p = with_halves(given, carver);
+    const Partition s(p, carver);
+    for (int i = 0; i < p.n_matrices; ++i) {
+        if (p.matrices[i].type != given.matrices[i].type)
+            round_to_halves(given.matrices[i], const_cast<uint8_t*>(p.matrices[i].data), stream);
+    }
     convert({p.input, p.matrices[0].n_in, s.inputs, s.scales}, stream);
     Job job{};
     job.role = Job::kProject, job.tile_tokens = s.tile_tokens, job.n_passes = 1;

@@ -16,6 +16,7 @@ inline constexpr int kMaxGridHeight = 65535;  // and depth
 // 40 cards, and QWEN3NEXT_CUDA_BASELINE=rtx50 those of the RTX 50.
 struct Gpu {
     int n_sms, l2_bytes;
+    double bandwidth;        // of its memory, in bytes a second
     size_t shared_bytes;     // the most that one block can have
     size_t sm_shared_bytes;  // of all blocks on a multiprocessor
     bool has_cooperative_launch;

@@ -32,6 +32,8 @@ Gpu describe(int ordinal) {
     Gpu gpu{};
     gpu.n_sms = read(cudaDevAttrMultiProcessorCount);
     gpu.l2_bytes = read(cudaDevAttrL2CacheSize);
+    gpu.bandwidth =
+        2e3 * read(cudaDevAttrMemoryClockRate) * read(cudaDevAttrGlobalMemoryBusWidth) / 8;
     gpu.shared_bytes = size_t(read(cudaDevAttrMaxSharedMemoryPerBlockOptin));
     gpu.sm_shared_bytes = size_t(read(cudaDevAttrMaxSharedMemoryPerMultiprocessor));
     gpu.has_cooperative_launch = read(cudaDevAttrCooperativeLaunch);

@@ -28,10 +28,12 @@ Form form_of(const Projection& p) {
 }
 
 // With bulk copies the vector form's two phases overlap. While few experts are chosen twice, that
-// saves more than fetching those just once.
+// saves more than fetching those just once: the more so where memory outruns the slab form.
 Form form_of(const Mixture& m) {
-    const int most_tokens =
-        current_gpu().has_bulk_copy ? std::max(m.n_experts / (3 * m.n_used), 6) : 1;
+    constexpr double kSlabBandwidth = 28e9;  // of a multiprocessor
+    const Gpu& gpu = current_gpu();
+    const int most_choices = m.n_experts / (gpu.bandwidth > kSlabBandwidth * gpu.n_sms ? 3 : 4);
+    const int most_tokens = gpu.has_bulk_copy ? std::max(most_choices / m.n_used, 6) : 1;
     if (m.input.n_tokens <= most_tokens) return Form::vector;
     return slab::ExpertPlan::suits(m) ? Form::slab : Form::matrix;
 }

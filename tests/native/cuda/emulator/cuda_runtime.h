@@ -28,6 +28,8 @@ enum cudaDeviceAttr {
     cudaDevAttrMaxSharedMemoryPerBlockOptin,
     cudaDevAttrCooperativeLaunch,
     cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+    cudaDevAttrMemoryClockRate,
+    cudaDevAttrGlobalMemoryBusWidth,
 };
 
 using cudaStream_t = struct CUstream_st*;
@@ -62,7 +64,8 @@ inline cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { r
 
 // A Hopper.
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-    const int values[] = {emulator::n_sms(), 24 << 20, 9, 0, 227 * 1024, 1, 228 * 1024};
+    const int values[] = {emulator::n_sms(), 24 << 20, 9,   0, 227 * 1024, 1,
+                          228 * 1024,        2619000,  5120};
     return *value = values[attribute], cudaSuccess;
 }
 

@@ -156,6 +156,8 @@ class Scheduler:
         members = self._plan(ready, caller)
         try:
             self._evaluate(members, began)
+            if not caller.is_stepwise and len(members) == len(self.queue.running):
+                self._repeat(members, caller)
         except OutOfMemoryError as error:
             self._in_flight = None
             self.queue.relieve([request for request, _, _ in members], error)
@@ -195,8 +197,7 @@ class Scheduler:
 
     def _member(self, request: Request, budget: int, n_decoding: int, caller: Caller) -> _Member:
         if streak := request.streak:
-            streak.span.tokens[0] = streak.tokens[-1]
-            return request, len(streak.tokens) - 1, streak.span
+            return request, streak.advance(), streak.span
         branch, limits = request.branch, request.limits
         position = len(branch.tokens)
         last = max(branch.last_checkpoint, request.last_mark)
@@ -223,6 +224,17 @@ class Scheduler:
                 request.expert_uses += results[0].n_expert_uses
                 request.expert_hits += results[0].n_expert_hits
         self._land()
+
+    def _repeat(self, members: list[_Member], caller: Caller) -> None:
+        """Runs the same step again, for as long as all are in streaks and nothing else happens."""
+        while not (caller.news or self.queue.waiting or self._turns.is_wanted):
+            began = time.perf_counter()
+            for index, (request, _, span) in enumerate(members):
+                streak = request.streak
+                if not streak or request.is_over or request.caller is not caller:
+                    return
+                members[index] = request, streak.advance(), span
+            self._evaluate(members, began)
 
     def _land(self) -> None:
         for (request, position, span), result in zip(*self._in_flight or (), strict=True):

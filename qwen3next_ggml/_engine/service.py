@@ -24,7 +24,7 @@ class Service:
     ) -> None:
         self._scheduler = scheduler
         self._completion = completion
-        self._caller = Caller()
+        self._caller = Caller(is_stepwise=True)
         self._requests: dict[Generation, Completion] = {}
 
     @property

@@ -15,6 +15,11 @@ class Streak:
     last: int  # the position of its last step
     is_notable: Callable[[int], bool]  # whether the request must hear of a token at once
 
+    def advance(self) -> int:
+        """Gives the span its next token, and returns that one's position."""
+        self.span.tokens[0] = self.tokens[-1]
+        return len(self.tokens) - 1
+
     def take(self, position: int, result: SpanResult) -> bool:
         """Records a step, unless it is one for `Request.land`. It can be repeated."""
         if position == self.last or not result.n_sampled:

@@ -24,7 +24,8 @@ _T = TypeVar("_T")
 class Caller:
     """The owner of some requests. They advance only while it is present, waiting for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_stepwise: bool = False) -> None:
+        self.is_stepwise = is_stepwise  # it looks up after every step, even without news
         self.is_present = False
         self.news: collections.deque[Request] = collections.deque()
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -40,6 +41,11 @@ class Turns:
 
     def is_mine(self) -> bool:
         return self._lock._is_owned()  # type: ignore[attr-defined, no-any-return]
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether another thread waits for the one whose turn it is."""
+        return self._is_contended or bool(self._urgent)
 
     def attend(self, caller: Caller, until: Callable[[], bool], step: Callable[[], bool]) -> None:
         """Runs `step`, or waits for others' steps. It returns whether it changed anything."""

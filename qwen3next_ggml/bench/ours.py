@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from numpy.typing import NDArray
 from .. import _native
 from .._engine.branch import Branch, Limits
 from .._engine.cache import PrefixCache
+from .._engine.completion import UNREAD_TOKENS
 from .._engine.requests import Evaluation, Request
 from .._engine.scheduler import Scheduler
+from .._engine.streak import Streak
 from .._native import LAST_LOGITS, NO_LOGITS, Context, Span, SpanResult
 from ..model import Model
 from . import locality
@@ -43,24 +46,45 @@ def open_model(case: Case, n_ctx: int, **options: Any) -> Model:
     )
 
 
+@dataclass(slots=True)
+class _ReplayStreak(Streak):
+    given: list[int]  # by position
+    end_step: Callable[[], object] | None
+
+    def take(self, position: int, result: SpanResult) -> bool:
+        if self.end_step:
+            self.end_step()
+        if position == self.last:
+            return False
+        self.tokens.append(self.given[position + 1])
+        return True
+
+
 class _Replay(Request):
-    """Decodes as a reply does, but its tokens are given."""
+    """Decodes in streaks as a reply does, but its tokens are given."""
 
     def __init__(self, branch: Branch, tokens: list[int]) -> None:
         super().__init__(len(branch.tokens) + 1, branch.limits, branch, None)
         self.end_step: Callable[[], object] | None = None
-        self._tokens, self._first = tokens, len(branch.tokens)
+        self._given = branch.tokens + tokens
+        self._tokens = self._given[: self.end]
 
     def span(self, end: int, room: int, n_decoding: int, is_owners_step: bool) -> Span:
-        return Span(self.branch.sequence, [self._tokens[end - 1 - self._first]], LAST_LOGITS)
+        span = Span(self.branch.sequence, self._tokens[-1:], LAST_LOGITS)
+        span.pack()
+        last = min(end + min(room, UNREAD_TOKENS - 1), len(self._given)) - 1
+        self.streak = _ReplayStreak(span, self._tokens, last, bool, self._given, self.end_step)
+        return span
 
     def land(self, position: int, span: Span, result: SpanResult, context: Context) -> bool:
-        self.branch.tokens[position:] = span.tokens
-        self.position, self.end = position + 1, position + 2
-        self.is_over = self.position == self._first + len(self._tokens)
-        if self.end_step:
-            self.end_step()
+        self.is_over = position + 1 == len(self._given)
+        self._tokens.append(0 if self.is_over else self._given[position + 1])
+        self.end_streak()
         return self.is_over
+
+    def catch_up(self) -> None:
+        self.branch.tokens += self._tokens[len(self.branch.tokens) : -1]
+        self.position, self.end = len(self._tokens) - 1, len(self._tokens)
 
 
 class OurSequences:

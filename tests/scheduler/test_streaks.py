@@ -1,6 +1,8 @@
 """A reply that nobody watches is recorded late, and comes to the same as a stream."""
 
 import random
+import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -11,7 +13,6 @@ import qwen3next_ggml as qn
 from qwen3next_ggml import _native
 from qwen3next_ggml._engine.completion import UNREAD_TOKENS
 from qwen3next_ggml._engine.drafts import MAX_SEQUENCES, Costs
-from qwen3next_ggml._engine.turns import Turns
 
 from ..models import Draft, random_tokens
 from ..sessions import assert_holds, evaluated, record_steps
@@ -140,15 +141,33 @@ def test_a_signal_handler_may_save_a_session_within_a_streak(
 
 
 def test_a_signal_handler_sees_a_sessions_tokens_between_steps(open_tiny, monkeypatch):
-    session, try_step, lengths = open_tiny(draft="none").session(), Turns._try, []
+    session, step, lengths = open_tiny(draft="none").session(), _native.Context.eval, []
 
     def broken_into(*arguments):
         lengths.append(len(session.tokens))
-        return try_step(*arguments)
+        return step(*arguments)
 
-    monkeypatch.setattr(Turns, "_try", broken_into)
+    monkeypatch.setattr(_native.Context, "eval", broken_into)
     session.generate([1], **OPTIONS)
     assert lengths == list(range(LENGTH))
+
+
+def test_another_threads_request_joins_a_streak_at_its_next_step(open_tiny, monkeypatch):
+    model, step, sizes = open_tiny(draft="none"), _native.Context.eval, []
+    other = threading.Thread(target=lambda: model.generate([2], max_tokens=1))
+
+    def counted(context, spans, results):
+        sizes.append(len(spans))
+        if len(sizes) == 10:
+            other.start()
+            while not model._scheduler._turns.is_wanted:
+                time.sleep(0.001)
+        return step(context, spans, results)
+
+    monkeypatch.setattr(_native.Context, "eval", counted)
+    model.generate([1], **OPTIONS)
+    other.join()
+    assert sizes[:12] == [1] * 10 + [2, 1]
 
 
 def test_a_streak_reads_again_what_an_interrupted_step_has_lost(open_tiny, monkeypatch):

@@ -31,10 +31,13 @@ def free_bytes(gpu):
 
 @contextlib.contextmanager
 def leaving_free(gpu, n_bytes, ballast_path):
-    """Fills the rest of the GPU with another model's KV cache."""
-    with open_model(ballast_path, gpu) as model, _native.Context(model._native, 1) as context:
+    """Fills the GPU with another model's KV cache, in extents: pages would be millions."""
+    with (
+        open_model(ballast_path, gpu, "portable") as model,
+        _native.Context(model._native, 1) as context,
+    ):
         held = []
-        # A pool leaves the driver some memory, and takes several pages at a time.
+        # An extent is rounded up.
         while (excess := free_bytes(gpu) - n_bytes) > 8 * MB:
             held.append(context.open())
             context.reserve(held[-1], min(excess // 2, 2**31) // context.part_bytes(held[-1], "kv"))

@@ -69,7 +69,7 @@ def test_tuned_kernels_serve_every_op_at_the_80b_models_widths(tmp_path, device,
     path = make_model(tmp_path / "m.gguf", WIDE, types=MIXES[mix], experts=2, experts_used=2)
     for step, report in enumerate(reports(path, device, "auto")):
         tiers = [(op["name"], op["tier"]) for op in report["ops"] if op["name"] in OPS]
-        may_fuse = device.startswith("cuda") and step in (1, 2, 3)  # short spans, within a page
+        may_fuse = device.startswith("cuda") and step in (2, 3)  # lone tokens, within a page
         assert OPS - {name for name, _ in tiers} <= ({"qk_norm_rope"} if may_fuse else set())
         assert [name for name, tier in tiers if tier == "portable"] == []
 

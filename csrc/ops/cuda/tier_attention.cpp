@@ -106,7 +106,7 @@ Tensor CudaTier::attention(Builder& builder, const Attention& op) {
 std::vector<Tensor> CudaTier::rope_attention(Builder& builder, const RopeAttention& op) {
     const AttentionHeads& heads = op.weights.heads;
     const SpanSet last = builder.step().sets().back();
-    if (!op.cache.is_paged || !is_f16(op.cache) || !last.is_short || last.n_kv > kPageTokens ||
+    if (!op.cache.is_paged || !is_f16(op.cache) || !last.is_plain || last.n_kv > kPageTokens ||
         !suits_first_page(heads))
         return {};
     const Sets all(builder, heads, op.cache);

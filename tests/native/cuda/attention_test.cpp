@@ -236,20 +236,15 @@ void check_attention(const Problem& p) {
 // Against the two kernels, on the caches as they were.
 void check_first_page(const Problem& p) {
     if (!suits_first_page(p.heads))
-        return expect("only a small GPU declines",
-                      current_gpu().shared_bytes == kPortableSharedBytes);
+        return expect("wide values do not fit",
+                      p.heads.dim == 256 && current_gpu().shared_bytes == kPortableSharedBytes);
     const Layers layers{p, 2};
     const auto results = [&](int layer) {
         layers.pages.copy(false, layer);
         return std::tuple(layers.q.read(), layers.y.read(), layers.keys.buffer.read(),
                           layers.values.buffer.read());
     };
-    std::vector<char*> pages;
-    for (int row = 0; row < p.size; ++row) pages.push_back(layers.pages.page(row / p.n_tokens));
-    const Buffer<char*> table(pages);
-    RopeArgs args = layers.rope_args(0);
-    args.n_seqs = p.size, args.n_tokens = 1, args.keys.pages = args.values.pages = table.data();
-    attend_first_page(args, layers.y.data(), nullptr);
+    attend_first_page(layers.rope_args(0), layers.y.data(), nullptr);
     const auto [q, y, keys, values] = results(0);
     layers.run_both(nullptr, 1);
     const auto [want_q, want_y, want_keys, want_values] = results(1);
@@ -277,8 +272,6 @@ const Check decode("attention decode", [] {
 
 const Check first_page("attention first page", [] {
     check_first_page({kModelHeads, 1, {0, 7, 8, 15, 16, 100, 255}});
-    check_first_page({kModelHeads, 4, {14}});
-    check_first_page({{16, 1, 128, 64, 1e7f}, kShortSpan, {0}});
     check_first_page({{32, 2, 256, 64, 1e7f}, 1, {130}});
     check_first_page({{18, 2, 128, 128, 1e4f}, 1, {47, 240}});
     check_first_page({{3, 3, 64, 20, 1e7f}, 1, {33}});

@@ -66,7 +66,7 @@ struct AttentionArgs : CachedTokens {
 size_t attend_workspace(const AttentionArgs& args);
 void attend(const AttentionArgs& args, void* workspace, void* stream);
 
-// Both of the above in one kernel, for the rows of short spans, at positions below kPageTokens.
+// Both of the above in one kernel, for one token of each sequence, at a position below kPageTokens.
 // The caches are F16.
 bool suits_first_page(const AttentionHeads& heads);
 void attend_first_page(const RopeArgs& args, float* y, void* stream);

@@ -1,12 +1,9 @@
-// Both ops of an attention layer, for short spans whose contexts are within a page.
+// Both ops of an attention layer, for one token of each sequence whose context is within a page.
 //
 // So little work takes as long as the longest chain of one warp's instructions. A block takes one
-// KV head of one token, and each stage is spread over its warps in another way: RoPE and the
-// softmax by head, the scores by key, and the values by element. Query heads are the 16 rows of
-// every mma. Those beyond the group hold anything, which stays in their own results.
-//
-// Blocks do not wait for each other, so each makes for itself the keys and values of its span's
-// earlier tokens: the fresh ones.
+// KV head, and each stage is spread over its warps in another way: RoPE and the softmax by query
+// head, the scores by key, and the values by element. Query heads are the 16 rows of every mma.
+// Those beyond the group hold anything, which stays in their own results.
 #include "ops/cuda/attention/attention.h"
 #include "ops/cuda/attention/rope.cuh"
 #include "ops/cuda/attention/softmax.cuh"
@@ -17,33 +14,15 @@ namespace qn::cuda {
 namespace {
 
 constexpr int kTile = 16, kWarps = kPageTokens / kTile, kThreads = kWarps * kWarp;
-static_assert(kWarps == kTile && kWarps == 2 * kShortSpan, "a warp for each query, and fresh row");
+static_assert(kWarps == kTile, "a warp for each query head");
 
 template <int kDim>
 struct Shared {
     // The gaps spread rows over the banks.
-    alignas(16) __half queries[kTile][kDim + 32], fresh_keys[kShortSpan][kDim];
+    alignas(16) __half queries[kTile][kDim + 32], fresh_key[kDim];
     alignas(16) float floats[kWarps][kPageTokens + 8];  // a warp's head, and then a head's scores
-    alignas(16) float gates[kTile][kDim + 8];
     HalfTile<kTile, kPageTokens> weights;
     HalfTile<kPageTokens, kDim> values;
-};
-
-// What a block's token attends to.
-struct Context {
-    // Only the rows of one span write to the same page.
-    __device__ __forceinline__ explicit Context(const CachedTokens& tokens)
-        : position(tokens.positions[blockIdx.y]) {
-        const int other = int(blockIdx.y) - lane_index();
-        const bool is_of_span =
-            other >= 0 && tokens.keys.page(other, 0) == tokens.keys.page(blockIdx.y, 0);
-        n_old = position + 1 - __popc(__ballot_sync(kAllLanes, is_of_span));
-    }
-
-    __device__ int n_fresh() const { return position + 1 - n_old; }
-    __device__ bool is_fresh(int key) const { return key >= n_old && key <= position; }
-
-    int position, n_old;
 };
 
 // One KV head's rows in the page.
@@ -62,14 +41,13 @@ struct PageRows {
 template <int kDim>
 class Keys {
 public:
-    __device__ __forceinline__ Keys(const PageRows& rows, Context context) : context_(context) {
+    __device__ __forceinline__ Keys(const PageRows& rows, int position) : position_(position) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
 #pragma unroll
             for (int i = 0; i < kDim / 32; ++i) {
-                runs_[half][i] = key(half) < context.n_old
-                                     ? load_once(rows[key(half)] + 2 * column(i))
-                                     : uint4{};
+                runs_[half][i] =
+                    key(half) < position ? load_once(rows[key(half)] + 2 * column(i)) : uint4{};
             }
         }
     }
@@ -84,8 +62,7 @@ public:
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 uint4& run = runs_[half][i];
-                if (context_.is_fresh(key(half)))
-                    run = at<uint4>(shared.fresh_keys[key(half) - context_.n_old] + column(i));
+                if (key(half) == position_) run = at<uint4>(shared.fresh_key + column(i));
                 mma_f16(sums[half][0], {upper.x, lower.x, upper.y, lower.y}, run.x, run.y);
                 mma_f16(sums[half][1], {upper.z, lower.z, upper.w, lower.w}, run.z, run.w);
             }
@@ -105,31 +82,31 @@ private:
     }
     __device__ static int column(int run) { return 32 * run + lane_index() % 4 * 8; }
 
-    const Context context_;
+    const int position_;
     uint4 runs_[2][kDim / 32];
 };
 
-// The old ones, and zeros to the end of the last tile.
+// Those of earlier tokens, and zeros to the end of the last tile.
 template <int kDim>
-__device__ __forceinline__ void fetch_values(const PageRows& rows, Context context,
+__device__ __forceinline__ void fetch_values(const PageRows& rows, int position,
                                              HalfTile<kPageTokens, kDim>& values) {
     constexpr int kUnits = kDim / 8;
     const int column = threadIdx.x % kUnits * 8;
 #pragma unroll 1
-    for (int key = threadIdx.x / kUnits; key <= (context.position | (kTile - 1));
+    for (int key = threadIdx.x / kUnits; key <= (position | (kTile - 1));
          key += kThreads / kUnits) {
-        if (!context.is_fresh(key))
-            cp_async(&values.rows[key][column], rows[key] + 2 * column, key < context.n_old);
+        if (key != position)
+            cp_async(&values.rows[key][column], rows[key] + 2 * column, key < position);
     }
     cp_async_commit();
 }
 
-// A warp's 16 elements of the first n_heads results.
+// Of a warp's 16 elements, as the two results of mma_16x16().
 template <int kDim>
-__device__ __forceinline__ void finish(const Shared<kDim>& shared, int position, int n_heads,
-                                       float* y) {
+__device__ __forceinline__ void average(const Shared<kDim>& shared, int position,
+                                        float (&results)[2][4]) {
     constexpr uint32_t kOnes = 0x3c003c00;
-    float results[2][4] = {}, sums[4] = {};
+    float sums[4] = {};
 #pragma unroll 2
     for (int key = 0; key <= position; key += kTile) {
         uint32_t left[4], right[4];
@@ -139,14 +116,7 @@ __device__ __forceinline__ void finish(const Shared<kDim>& shared, int position,
         mma_f16(sums, left, kOnes, kOnes);
     }
 #pragma unroll
-    for (int i = 0; i < 8; i += 2) {
-        const int head = lane_index() / 4 + i % 4 * 4,
-                  column = kTile * warp_index() + i / 4 * 8 + lane_index() % 4 * 2;
-        const float2 gates = at<float2>(&shared.gates[head][column]);
-        const float *const own = results[i / 4] + i % 4, factor = fast_reciprocal(sums[i % 4]);
-        const float2 result{own[0] * factor * sigmoid(gates.x), own[1] * factor * sigmoid(gates.y)};
-        if (head < n_heads) at<float2>(y + head * kDim + column) = result;
-    }
+    for (int i = 0; i < 8; ++i) results[i / 4][i % 4] *= fast_reciprocal(sums[i & 2]);
 }
 
 // The softmax's numerators, by a warp.
@@ -175,48 +145,50 @@ __global__ void __launch_bounds__(kThreads, 1)
     Shared<kDim>& shared = *dynamic_shared<Shared<kDim>>();
     start_next_grid();
     const int kv_head = blockIdx.x, seq = blockIdx.y, warp = warp_index();
-    const Context context(args);
-    const int position = context.position, group = args.group();
+    const int position = args.positions[seq], group = args.group();
     const int64_t first_result = (int64_t(seq) * args.heads.n_query + kv_head * group) * kDim;
     const float* const q_gate = args.q_gate[seq] + kv_head * group * 2 * kDim;
     const PageRows key_rows(args.keys, kDim), value_rows(args.values, kDim);
-    Keys<kDim> keys(key_rows, context);
-    fetch_values(value_rows, context, shared.values);
+    const Rotation rotation(frequencies, position);
+    Keys<kDim> keys(key_rows, position);
+    fetch_values(value_rows, position, shared.values);
 
-    // After the queries, warps take the fresh keys and values in turn.
-    const int turn = (warp + kWarps - group) % kWarps, fresh = position - turn / 2;
-    const bool takes_value = turn % 2;
-    const float* const fresh_input =
-        (takes_value ? args.v : args.k)[seq - turn / 2] + kv_head * kDim;
-    const auto rotation = Rotation::of(frequencies, position),
-               fresh_rotation = Rotation::of(frequencies, fresh);
-
+    // A lane has two pairs of elements of each of two heads.
+    const auto member_of = [](int pair) { return lane_index() / 4 + pair % 2 * 8; };
+    const auto column_of = [&](int pair) {
+        return kTile * warp + pair / 2 * 8 + lane_index() % 4 * 2;
+    };
+    const auto has = [&](int pair) { return kTile * warp < kDim && member_of(pair) < group; };
+    const int from_last = kThreads - 1 - int(threadIdx.x);
 #pragma unroll 1
     for (int rounds_left = rehearses; rounds_left >= 0; --rounds_left) {
         const bool is_real = opaque(rounds_left) == 0;
         if (is_real) wait_for_inputs();
+        const float value =
+            from_last < kDim ? load_relaxed(args.v[seq] + kv_head * kDim + from_last) : 0;
+        float2 gates[4] = {};
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+            const float* const gate = q_gate + (2 * member_of(pair) + 1) * kDim + column_of(pair);
+            if (has(pair)) gates[pair] = {load_relaxed(gate), load_relaxed(gate + 1)};
+        }
 #pragma unroll 1
-        for (int i = 4 * lane_index(); warp < group && i < kDim; i += 4 * kWarp)
-            cp_async(&shared.gates[warp][i], q_gate + (2 * warp + 1) * kDim + i);
-        cp_async_commit();
-#pragma unroll 1
-        for (int item = warp; item < group + 2 * context.n_fresh(); item += kWarps) {
-            const bool is_query = item < group, is_key = !is_query && !takes_value;
-            auto head =
-                Head<kDim>::template load<true>(is_query ? q_gate + item * 2 * kDim : fresh_input);
-            if (is_query || is_key) {
-                const Rotation own = is_query ? rotation : fresh_rotation;
-                own.norm_and_turn(frequencies, head,
-                                  Head<kDim>::load(is_query ? args.q_norm : args.k_norm),
-                                  is_query ? args.q_eps : args.k_eps, shared.floats[warp]);
-            }
-            head.store_f16(is_query ? shared.queries[item]
-                           : is_key ? shared.fresh_keys[fresh - context.n_old]
-                                    : shared.values.rows[fresh],
+        for (int member = warp; member <= group; member += kWarps) {  // and then the key
+            const bool is_query = member < group;
+            auto head = Head<kDim>::template load<true>(is_query ? q_gate + member * 2 * kDim
+                                                                 : args.k[seq] + kv_head * kDim);
+            rotation.norm_and_turn(head, Head<kDim>::load(is_query ? args.q_norm : args.k_norm),
+                                   is_query ? args.q_eps : args.k_eps, shared.floats[warp]);
+            head.store_f16(is_query ? shared.queries[member] : shared.fresh_key,
                            is_query ? query_scale<kDim>() : 1);
-            if (is_real && is_query) head.store(args.y + first_result + item * kDim);
-            if (is_real && !is_query && fresh == position)
-                head.store_f16((is_key ? key_rows : value_rows)[position]);
+            if (is_real)
+                is_query ? head.store(args.y + first_result + member * kDim)
+                         : head.store_f16(key_rows[position]);
+        }
+        if (from_last < kDim) {
+            const uint16_t half = uint16_t(pack_f16(value, 0));
+            at<uint16_t>(&shared.values.rows[position][from_last]) = half;
+            if (is_real) at<uint16_t>(value_rows[position] + 2 * from_last) = half;
         }
         __syncthreads();
 
@@ -227,7 +199,15 @@ __global__ void __launch_bounds__(kThreads, 1)
         cp_async_wait();
         __syncthreads();
 
-        if (kTile * warp < kDim) finish(shared, position, is_real ? group : 0, y + first_result);
+        float results[2][4] = {};
+        if (kTile * warp < kDim) average(shared, position, results);
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+            const float* const own = results[pair / 2] + pair % 2 * 2;
+            const float2 gated{own[0] * sigmoid(gates[pair].x), own[1] * sigmoid(gates[pair].y)};
+            if (is_real && has(pair))
+                at<float2>(y + first_result + member_of(pair) * kDim + column_of(pair)) = gated;
+        }
         if (!is_real) __syncthreads();
     }
 }
@@ -242,8 +222,8 @@ bool suits_first_page(const AttentionHeads& heads) {
 
 int first_page_early_blocks(const CachedTokens& tokens) {
     const Gpu& gpu = current_gpu();
-    const int n_blocks = tokens.heads.n_kv * tokens.n_seqs;
-    return gpu.has_early_launch && n_blocks <= gpu.n_sms / 32 ? n_blocks : 0;
+    const int n_blocks = tokens.heads.n_kv;
+    return gpu.has_early_launch && tokens.n_seqs == 1 && n_blocks <= gpu.n_sms / 32 ? n_blocks : 0;
 }
 
 void attend_first_page(const RopeArgs& args, float* y, void* stream) {

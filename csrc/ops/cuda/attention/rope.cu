@@ -27,12 +27,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     const CacheRows cache = is_value ? args.values : args.keys;
     char* const cached =
         cache.page(args.n_tokens == 1 ? token : 0, position) + cache.head(position, kv_head, kDim);
-    const auto rotation = Rotation::of(frequencies, position);
+    const Rotation rotation(frequencies, position);
 
     wait_for_inputs();
     auto head = Head<kDim>::load(input);
     if (!is_value)
-        rotation.norm_and_turn(frequencies, head, weights, is_query ? args.q_eps : args.k_eps,
+        rotation.norm_and_turn(head, weights, is_query ? args.q_eps : args.k_eps,
                                rows[warp_index()]);
     if (is_query) return head.store(args.y + (int64_t(token) * heads.n_query + index) * kDim);
     cache.is_q8 ? head.store_q8(cached) : head.store_f16(cached);

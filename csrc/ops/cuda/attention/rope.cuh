@@ -79,20 +79,18 @@ struct Head {
 };
 
 // That of one position. It needs no input, so it can be set up before the wait.
-struct Rotation {
-    int position;
-    float2 first_angle;  // of this lane's
-
-    __device__ __forceinline__ static Rotation of(const Frequencies& frequencies, int position) {
-        return {position, frequencies.angle(position, lane_index())};
-    }
+class Rotation {
+public:
+    __device__ __forceinline__ Rotation(const Frequencies& frequencies, int position)
+        : frequencies_(frequencies),
+          position_(position),
+          first_angle_(frequencies.angle(position, lane_index())) {}
 
     // `row` is room for a head in shared memory.
     template <int kDim>
-    __device__ __forceinline__ void norm_and_turn(const Frequencies& frequencies, Head<kDim>& head,
-                                                  const Head<kDim>& weights, float eps,
-                                                  float* row) const {
-        const int lane = lane_index(), n_pairs = frequencies.n_pairs;
+    __device__ __forceinline__ void norm_and_turn(Head<kDim>& head, const Head<kDim>& weights,
+                                                  float eps, float* row) const {
+        const int lane = lane_index(), n_pairs = frequencies_.n_pairs;
         float squares = 0;
 #pragma unroll
         for (int i = 0; i < head.kCount; ++i)
@@ -103,7 +101,7 @@ struct Rotation {
 #pragma unroll 1
         for (int pair = lane; pair < n_pairs; pair += kWarp) {
             const auto [cosine, sine] =
-                pair == lane ? first_angle : frequencies.angle(position, pair);
+                pair == lane ? first_angle_ : frequencies_.angle(position_, pair);
             const float a = row[pair], b = row[pair + n_pairs];
             row[pair] = a * cosine - b * sine, row[pair + n_pairs] = a * sine + b * cosine;
         }
@@ -112,6 +110,11 @@ struct Rotation {
 #pragma unroll
         for (float& x : head.x) x *= scale;
     }
+
+private:
+    const Frequencies& frequencies_;
+    const int position_;
+    const float2 first_angle_;
 };
 
 }  // namespace qn::cuda

@@ -56,7 +56,7 @@ struct DeltaArgs {
             one.net.conv_state = spans[seq].states + conv_at;
         } else {
             one.state += int64_t(seq) * heads.value_width() * heads.key_dim;
-            one.net.conv_state += is_net ? int64_t(seq) * layout().conv_size() : 0;
+            one.net.conv_state += is_net ? int64_t(seq) * (net.n_taps - 1) * heads.channels() : 0;
         }
         return one;
     }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/cuda/products/choice.cuh"
-#include "ops/cuda/program/look_ahead.cuh"
+#include "ops/cuda/program/block.cuh"
 #include "ops/cuda/program/piece.cuh"
 
 namespace qn::cuda::program {
@@ -24,8 +24,6 @@ public:
         for (int pass = 0; pass < program_.n_passes; ++pass) {
             const Task& task = shared().tasks[pass];
             if (task.kind == Work::kDeltaNet) continue;
-            if (kBulk && rank_ == 0)
-                look_ahead_.aim(pass, program_.n_passes, program_.resources.ahead_bytes);
 #pragma unroll 1
             for (int index = 0; index < task.n_turns; ++index) {
                 const Turn turn(task, index);
@@ -42,16 +40,23 @@ private:
         kBulk ? barrier.wait(Ring::phase_of(piece)) : barrier.poll(Ring::phase_of(piece));
     }
 
-    __device__ __forceinline__ void wait_until_drained(int piece) {
-        Ring& ring = shared().ring;
-        if constexpr (kBulk) {
-            const auto has_landed = [&] {
-                return ring.filled[Ring::stage_of(next_ - 1)].has_ended(Ring::phase_of(next_ - 1));
-            };
-            look_ahead_.go_on_until(ring.drained[Ring::stage_of(piece)], Ring::phase_of(piece),
-                                    has_landed);
+    // Memory would be idle until the experts are chosen, so the weights that follow theirs go to
+    // L2. Asked for at once, they would hold up the results that travel meanwhile.
+    __device__ __forceinline__ void look_ahead(int experts_up) const {
+        constexpr int kStep = 4 << 10, kStepCycles = 350;  // about a block's share of the bandwidth
+        if (experts_up + 2 >= program_.n_passes) return;
+        const Task& task = shared().tasks[experts_up + 2];
+        if (task.kind != Work::kProject) return;
+        const Strip& strip = task.strips[0];
+        const int bytes =
+            min(int64_t(task.n_rows) * strip.row_bytes, int64_t(program_.resources.ahead_bytes));
+        Barrier& routed = shared().finished[experts_up - 1];
+#pragma unroll 1
+        for (int done = 0; done + kStep <= bytes; done += kStep) {
+            if (__any_sync(kAllLanes, routed.has_ended(0))) break;
+            prefetch_by_warp(strip.data + done, kStep);
+            spin(kStepCycles);
         }
-        wait(ring.drained, piece);
     }
 
     // Up to 32 of the turn's pieces.
@@ -82,7 +87,7 @@ private:
             const int n_gone = __shfl_sync(kAllLanes, n_evicted, next_ - first),
                       earlier = __shfl_sync(kAllLanes, awaited, next_ - first);
 #pragma unroll 1
-            for (; n_drained_ < n_gone; ++n_drained_) wait_until_drained(n_drained_);
+            for (; n_drained_ < n_gone; ++n_drained_) wait(ring.drained, n_drained_);
             Barrier& filled = ring.filled[Ring::stage_of(next_)];
             if (earlier >= n_drained_) wait(ring.filled, earlier);
             if constexpr (kBulk) {
@@ -123,9 +128,9 @@ private:
         last_choice_ = choice;
         if (rank_ > 0) return wait_for(shared().chosen[choice]), best;
 
-        Barrier& routed = shared().finished[pass - (task.kind == Work::kExpertsDown ? 2 : 1)];
-        if constexpr (kBulk) look_ahead_.go_on_until(routed, 0, [] { return true; });
-        wait_for(routed);
+        const int experts_up = pass - (task.kind == Work::kExpertsDown);
+        if constexpr (kBulk) look_ahead(experts_up);
+        wait_for(shared().finished[experts_up - 1]);
         const float* const logits = task.logits + shared().half;
         Logits all = await([&] { return Logits(logits, n_experts); });
         all.rank(n_used, shared().shortlist, best);
@@ -138,7 +143,6 @@ private:
     int next_;  // piece that this fetcher takes
     int n_drained_ = 0, last_choice_ = -1;
     RingAllocator allocator_;
-    LookAhead look_ahead_;
 };
 
 }  // namespace qn::cuda::program

@@ -66,8 +66,7 @@ public:
         Tensor weights = nullptr;
         const CachedExperts* cached = nullptr;  // an upload leaves those out
         Describe describe{};
-        int n_early_blocks =
-            0;  // that want a multiprocessor each while the kernels before still run
+        int n_early_blocks = 0;  // to run beside the kernel before, on a multiprocessor each
     };
 
     // What the runtime allocates on a device apart from the inputs and the nodes' results.

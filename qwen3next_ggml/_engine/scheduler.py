@@ -156,7 +156,7 @@ class Scheduler:
         members = self._plan(ready, caller)
         try:
             self._evaluate(members, began)
-            if not caller.is_stepwise and len(members) == len(self.queue.running):
+            if members[0][0].streak and not (caller.news or caller.is_stepwise):
                 self._repeat(members, caller)
         except OutOfMemoryError as error:
             self._in_flight = None
@@ -227,6 +227,8 @@ class Scheduler:
 
     def _repeat(self, members: list[_Member], caller: Caller) -> None:
         """Runs the same step again, for as long as all are in streaks and nothing else happens."""
+        if len(members) < len(self.queue.running):
+            return
         while not (caller.news or self.queue.waiting or self._turns.is_wanted):
             began = time.perf_counter()
             for index, (request, _, span) in enumerate(members):

@@ -71,7 +71,7 @@ void attend(const AttentionArgs& args, void* workspace, void* stream);
 bool suits_first_page(const AttentionHeads& heads);
 void attend_first_page(const RopeArgs& args, float* y, void* stream);
 
-// How many multiprocessors the kernel before should leave it, so that it can start early.
+// The multiprocessors that the kernel before should leave idle, so that this one can start early.
 int first_page_early_blocks(const CachedTokens& tokens);
 
 }  // namespace qn::cuda

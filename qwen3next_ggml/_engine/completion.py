@@ -93,7 +93,7 @@ class Completion(Request):
             self._land_drafts(position, span, result, context)
         elif n_sampled:
             self.tokens[position + len(span.tokens) :] = (result.sampled[0],)
-            self.catch_up()
+            self.catch_up(self.tokens)
         else:
             self.branch.tokens[position:], self.position = span.tokens, position + len(span.tokens)
 
@@ -109,11 +109,6 @@ class Completion(Request):
         elif self._has_first_token and not generation.is_watched:
             return self.end - self.digested >= UNREAD_TOKENS
         return True
-
-    def catch_up(self) -> None:
-        if (end := len(self.tokens)) != self.end:
-            self.branch.tokens += self.tokens[len(self.branch.tokens) : -1]
-            self.position, self.end = end - 1, end
 
     def _land_drafts(self, position: int, span: Span, result: SpanResult, context: Context) -> None:
         drafts = list(result.drafts[0 : len(span.tokens) - 1 + span.n_predicted])

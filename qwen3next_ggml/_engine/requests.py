@@ -100,12 +100,15 @@ class Request(abc.ABC):
     def land(self, position: int, span: Span, result: SpanResult, context: Context) -> bool:
         """Records a step whose span began at `position`. Returns whether that is news."""
 
-    def catch_up(self) -> None:  # noqa: B027
-        """Records the steps that its streak has taken."""
+    def catch_up(self, tokens: list[int]) -> None:
+        """Records that the steps so far have evaluated all of these but the last."""
+        if (end := len(tokens)) != self.end:
+            self.branch.tokens += tokens[len(self.branch.tokens) : -1]
+            self.position, self.end = end - 1, end
 
     def end_streak(self) -> None:
-        if self.streak:
-            self.catch_up()
+        if streak := self.streak:
+            self.catch_up(streak.tokens)
             self.streak = None
 
     def digest(self, context: Context) -> None:

@@ -133,8 +133,8 @@ class Scheduler:
 
     def _catch_up(self) -> None:
         for request in self.queue.running:
-            if request.streak:
-                request.catch_up()
+            if streak := request.streak:
+                request.catch_up(streak.tokens)
 
     def _tidy(self) -> bool:
         """Finishes a step whose thread was interrupted, and retires the requests that are over."""

@@ -82,10 +82,6 @@ class _Replay(Request):
         self.end_streak()
         return self.is_over
 
-    def catch_up(self) -> None:
-        self.branch.tokens += self._tokens[len(self.branch.tokens) : -1]
-        self.position, self.end = len(self._tokens) - 1, len(self._tokens)
-
 
 class OurSequences:
     """A scheduler of its own, as a case may have other threads than the model that it shares."""

@@ -43,17 +43,18 @@ bool suits_long_kernel(const Projection& p) {
 // so that may as well be done first, into a workspace of moderate size.
 Projection with_halves(const Projection& p, Carver& carver) {
     constexpr int64_t kMostWeights = 192 << 20;
-    if (is_hopper() || p.matrices[0].type != GGML_TYPE_F32 || p.width() <= kRouterRows ||
-        p.input.n_tokens <= kWideTile || int64_t(p.matrices[0].n_in) * p.width() > kMostWeights)
-        return p;
+    if (suits_long_kernel(p) || int64_t(p.matrices[0].n_in) * p.width() > kMostWeights) return p;
     Projection rounded = p;
+    Carver trial = carver;
     for (int i = 0; i < p.n_matrices; ++i) {
         Matrix& m = rounded.matrices[i];
         // Kernels read up to a chunk past the last row.
         if (m.type == GGML_TYPE_F32)
             m = {GGML_TYPE_F16, m.n_in, m.n_out,
-                 carver.take<uint16_t>(size_t(m.n_in) * m.n_out + kChunk)};
+                 trial.take<uint16_t>(size_t(m.n_in) * m.n_out + kChunk)};
     }
+    if (!suits_long_kernel(rounded)) return p;
+    carver = trial;
     return rounded;
 }
 

@@ -1,10 +1,12 @@
 """Times what Python adds to each step of decoding, for one sequence and for a batch.
 
 A run is timed from its first step until it returns. Some text is made once in many steps, so it is
-the mean that must meet the target.
+the mean that must meet the target. Only the time between steps counts: a server makes its streams'
+text on another thread, during them.
 """
 
 import argparse
+import asyncio
 import statistics
 import sys
 import time
@@ -14,6 +16,7 @@ from typing import Any
 import qwen3next_ggml as qn
 from qwen3next_ggml._native import binding
 from qwen3next_ggml.bench.synthetic import synthetic_model
+from qwen3next_ggml.server.worker import Job, Worker
 
 BATCH = 64
 LONE_TARGET, BATCH_TARGET = 50e-6, 300e-6
@@ -49,6 +52,21 @@ class TimedLibrary:
         return call
 
 
+async def serve(worker: Worker, jobs: list[Job]) -> None:
+    """Reads each job's events as the server does, and sends them nowhere."""
+
+    async def follow(job: Job) -> None:
+        while not job.ended:
+            await job.changed.wait()
+            job.changed.clear()
+            worker.take_events(job.generations[0])
+
+    for job in jobs:
+        worker.submit(job)
+    with worker:
+        await asyncio.gather(*map(follow, jobs))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", help="default: a synthetic model")
@@ -82,11 +100,8 @@ def main() -> int:
             model.generate_batch(prompts, **options)
 
         def served_streams() -> None:
-            for prompt in prompts:
-                model.scheduler.submit(model.prepare(prompt, **options))
-            while not model.scheduler.is_idle:
-                for generation in model.scheduler.step():
-                    generation.events.clear()
+            jobs = [Job([model.prepare(prompt, **options)], streamed=True) for prompt in prompts]
+            asyncio.run(serve(Worker(model, max_queue=0), jobs))
 
         is_slow = False
         for work in (generate, stream, evaluate, batch, served_streams):

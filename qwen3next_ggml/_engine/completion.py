@@ -1,5 +1,6 @@
 """The request behind a reply."""
 
+import threading
 from typing import NamedTuple
 
 from .._native import NO_LOGITS, Context, Span, SpanResult
@@ -46,6 +47,7 @@ class Completion(Request):
         self._round = _Round()
         self._unchecked: tuple[int, list[int]] | None = None  # a first row of logits, and drafts
         self._has_first_token = False
+        self._text_lock = threading.RLock()
 
     @property
     def _n_right(self) -> int:
@@ -136,11 +138,12 @@ class Completion(Request):
     def digest(self, context: Context) -> None:
         generation, was_over, end = self.generation, self.is_over, self.end
         try:
-            generation.accept_all(self.tokens[self.prompt_end + len(generation.tokens) : end])
-            if self._unchecked and not self.is_cut_short:
-                end = self._check_drafts(context, *self._unchecked)
-            if end != self.digested and generation.is_guided:
-                generation.prepare()
+            with self._text_lock:
+                self._accept_up_to(end)
+                if self._unchecked and not self.is_cut_short:
+                    end = self._check_drafts(context, *self._unchecked)
+                if end != self.digested and generation.is_guided:
+                    generation.prepare()
         except Exception as error:  # it ends this reply alone
             self.error, self.is_cut_short, was_over = error, True, True
         if self.start is not None:
@@ -151,11 +154,20 @@ class Completion(Request):
             self.is_over = self.is_done = True
         self.digested, self._unchecked = end, None
 
+    def read_unread(self) -> None:
+        """Makes the text of the tokens that `digest` has left for later. Any thread may call it."""
+        with self._text_lock:
+            if self._has_first_token and not self.generation.takes_each_token:
+                self._accept_up_to(len(self.tokens))
+
     def count_unread(self) -> None:
         """Brings a cancelled reply's timings up to date. Any thread may call it."""
         if self.start is not None:
             self.generation.sampled_tokens = len(self.tokens) - self.prompt_end
             self._count(self.start)
+
+    def _accept_up_to(self, end: int) -> None:
+        self.generation.accept_all(self.tokens[self.prompt_end + len(self.generation.tokens) : end])
 
     def _check_drafts(self, context: Context, first_row: int, drafts: list[int]) -> int:
         """Ends the owner's step: samples its rows if it has `drafts`, and keeps what is right."""

@@ -102,12 +102,13 @@ class Generation:
         return self._is_plain and self._guide is None
 
     @property
-    def _takes_each_token(self) -> bool:
+    def takes_each_token(self) -> bool:
+        """Whether `accept` must follow every step."""
         return self.is_watched or self._needs_each_token or self._guide is not None
 
     def notability_test(self) -> Callable[[int], bool]:
         """A test of whether a token must be accepted before the next step."""
-        if self._takes_each_token:
+        if self.takes_each_token:
             return _always
         if last_bytes := self._text.last_bytes:
             return self._token_test(last_bytes)
@@ -146,7 +147,7 @@ class Generation:
         """Takes the sampler's choices, until one ends the reply."""
         if self.finish_reason:
             return
-        is_bulk = len(tokens) > 1 and not self._takes_each_token
+        is_bulk = len(tokens) > 1 and not self.takes_each_token
         for token in self._skim(tokens) if is_bulk else tokens:
             self.accept(token)
             if self.finish_reason:

@@ -156,7 +156,7 @@ class Scheduler:
         members = self._plan(ready, caller)
         try:
             self._evaluate(members, began)
-            if members[0][0].streak and not (caller.news or caller.is_stepwise):
+            if members[0][0].streak and not caller.news:
                 self._repeat(members, caller)
         except OutOfMemoryError as error:
             self._in_flight = None
@@ -230,7 +230,8 @@ class Scheduler:
         if len(members) < len(self.queue.running):
             return
         while not (caller.news or self.queue.waiting or self._turns.is_wanted):
-            began = time.perf_counter()
+            if (began := time.perf_counter()) >= caller.deadline:
+                return
             for index, (request, _, span) in enumerate(members):
                 streak = request.streak
                 if not streak or request.is_over or request.caller is not caller:

@@ -1,5 +1,6 @@
 """Requests that advance whether or not anyone reads them, for a server's one worker thread."""
 
+import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class Service:
     ) -> None:
         self._scheduler = scheduler
         self._completion = completion
-        self._caller = Caller(is_stepwise=True)
+        self._caller = Caller()
         self._requests: dict[Generation, Completion] = {}
 
     @property
@@ -41,12 +42,22 @@ class Service:
             request.count_unread()
             self._caller.news.append(request)
 
-    def step(self) -> list[Generation]:
-        """Runs at most a step. Returns those that have events, a `finish_reason` or an `error`."""
+    def read(self, generation: Generation) -> None:
+        """Brings the text of one that is not watched up to date, while the next step runs."""
+        if request := self._requests.get(generation):
+            request.read_unread()
+
+    def step(self, deadline: float = 0.0) -> list[Generation]:
+        """Runs until there is news, or a step ends after `deadline`, by `perf_counter`.
+
+        Returns those with news that have events, a `finish_reason` or an `error`.
+        """
         changed, n_steps = [], self._scheduler.n_steps
+        self._caller.deadline = deadline
 
         def has_moved(news: Collection[Request]) -> bool:
-            return bool(news) or self._scheduler.n_steps > n_steps or self.is_idle
+            is_due = self._scheduler.n_steps > n_steps and time.perf_counter() >= deadline
+            return bool(news) or is_due or self.is_idle
 
         for request in self._scheduler.run(self._caller, has_moved):
             assert isinstance(request, Completion)

@@ -6,6 +6,7 @@ and again if anything was raised.
 
 import collections
 import contextlib
+import math
 import os
 import queue
 import threading
@@ -24,8 +25,8 @@ _T = TypeVar("_T")
 class Caller:
     """The owner of some requests. They advance only while it is present, waiting for them."""
 
-    def __init__(self, is_stepwise: bool = False) -> None:
-        self.is_stepwise = is_stepwise  # it looks up after every step, even without news
+    def __init__(self) -> None:
+        self.deadline = math.inf  # by `perf_counter`: from then on it looks up after every step
         self.is_present = False
         self.news: collections.deque[Request] = collections.deque()
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()

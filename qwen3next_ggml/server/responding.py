@@ -108,7 +108,7 @@ class JobResponse(Response):
         ended = [job.ended.popleft() for _ in range(len(job.ended))]
         error = job.error
         for index, generation in enumerate(job.generations):
-            if events := [generation.events.popleft() for _ in range(len(generation.events))]:
+            if events := self._dispatcher.worker.take_events(generation):
                 yield from self._begin()
                 yield from answer.add(index, events)
             if generation in ended and not error:

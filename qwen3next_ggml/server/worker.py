@@ -6,17 +6,18 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 
+from .._engine.events import Event
 from .._engine.generation import Generation
 from ..model import Model
 from .errors import ApiError
 
-# Writing a chunk takes the GIL from the worker, for a tenth of a GPU's step. So the tokens of steps
-# this close together share a chunk. A reply's first and last tokens never wait.
+# The event loop makes a chunk's text and writes it while the next step runs. That takes the GIL, so
+# the tokens of steps this close together share a chunk. A reply's first and last never wait.
 CHUNK_SECONDS = 0.01
 
 
 class Job:
-    """A request's generations. `changed` is set when one ends, or has events for a stream."""
+    """A request's generations. `changed` is set when one ends, or a stream's chunk is due."""
 
     def __init__(self, generations: Sequence[Generation], streamed: bool) -> None:
         self.generations = generations
@@ -67,9 +68,14 @@ class Worker:
         self.check_room(len(job.generations))
         self._loop = asyncio.get_running_loop()
         for generation in job.generations:
-            self._jobs[generation], generation.is_watched = job, job.streamed
+            self._jobs[generation], generation.is_watched = job, False
             self._scheduler.submit(generation)
         self._has_work.set()
+
+    def take_events(self, generation: Generation) -> list[Event]:
+        self._scheduler.read(generation)
+        events = generation.events
+        return [events.popleft() for _ in range(len(events))]
 
     def cancel(self, job: Job) -> None:
         """Frees the places of the generations that have not ended."""
@@ -84,7 +90,6 @@ class Worker:
         _wake(self._fail_all(_stopping()))
 
     def _run(self) -> None:
-        due: set[Job] = set()
         next_chunk = 0.0
         while not self._refusing:
             if self._scheduler.is_idle:
@@ -92,31 +97,30 @@ class Worker:
                 self._has_work.clear()
                 continue
             try:
-                urgent = self._step(due)
+                due = self._step(next_chunk)
             except Exception as error:  # the thread must outlive it, or later requests would hang
-                due |= self._fail_all(error)
-                urgent = True
-            now = time.monotonic()
-            if due and (urgent or now >= next_chunk) and self._loop and not self._refusing:
+                due = self._fail_all(error)
+            if (now := time.perf_counter()) >= next_chunk:
+                jobs = self._jobs.copy().items()
+                due.update(job for generation, job in jobs if job.streamed and generation.tokens)
+                next_chunk = now + CHUNK_SECONDS
+            if due and self._loop and not self._refusing:
                 self._loop.call_soon_threadsafe(_wake, due)
-                due, next_chunk = set(), now + CHUNK_SECONDS
 
-    def _step(self, due: set[Job]) -> bool:
-        """Adds the jobs that have news to `due`. Returns whether any of it should not wait."""
-        urgent = False
-        for generation in self._scheduler.step():
+    def _step(self, deadline: float) -> set[Job]:
+        """Returns the jobs whose news should not wait for the next chunk."""
+        urgent = set()
+        for generation in self._scheduler.step(deadline):
             if not (job := self._jobs.get(generation)):
                 continue
             if generation.finish_reason or generation.error:
                 self._jobs.pop(generation, None)
                 job.error = job.error or generation.error
                 job.ended.append(generation)
-                urgent = True
-            elif not job.streamed:
-                continue
-            urgent |= not job.started
-            job.started = True
-            due.add(job)
+                urgent.add(job)
+            elif job.streamed and not job.started:
+                job.started = True
+                urgent.add(job)
         return urgent
 
     def _fail_all(self, error: BaseException) -> set[Job]:

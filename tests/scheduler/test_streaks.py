@@ -1,6 +1,7 @@
 """A reply that nobody watches is recorded late, and comes to the same as a stream."""
 
 import random
+import sys
 import threading
 import time
 from dataclasses import replace
@@ -13,6 +14,7 @@ import qwen3next_ggml as qn
 from qwen3next_ggml import _native
 from qwen3next_ggml._engine.completion import UNREAD_TOKENS
 from qwen3next_ggml._engine.drafts import MAX_SEQUENCES, Costs
+from qwen3next_ggml._engine.events import Piece
 
 from ..models import Draft, random_tokens
 from ..sessions import assert_holds, evaluated, record_steps
@@ -199,6 +201,53 @@ def test_a_service_counts_every_token_of_a_cancelled_reply(open_tiny, monkeypatc
     model.scheduler.cancel(generation)
     timings = generation.reply().timings
     assert (timings.generated_tokens, timings.decode_seconds > 0) == (10, True)
+
+
+@pytest.mark.parametrize("draft", ["none", "mtp"])
+@pytest.mark.parametrize("extra", [{}, {"stop": "never this"}, {"logprobs": 1}])
+def test_a_service_reads_every_token_that_a_step_has_left(open_tiny, monkeypatch, draft, extra):
+    model, options, steps = open_tiny(draft=draft), OPTIONS | extra, record_steps(monkeypatch)
+    service, generation = model.scheduler, model.prepare([1], **options)
+    generation.is_watched = False
+    service.submit(generation)
+    while not service.is_idle:
+        service.step()
+        service.read(generation)
+        assert len(generation.tokens) == len(steps) + generation.accepted_tokens
+    expected = streamed(model.session(), [1], **options)
+    assert untimed(generation.reply()) == untimed(expected)
+
+
+@pytest.mark.parametrize("draft", ["none", "mtp"])
+def test_another_thread_may_read_a_services_replies_at_any_time(open_tiny, draft):
+    model = open_tiny(draft=draft)
+    text = model.generate([1], **OPTIONS).text
+    cases = [OPTIONS | {"stop": text[start : start + 4]} for start in (20, 60, 90)] + [OPTIONS]
+    service, generations = model.scheduler, [model.prepare([1], **case) for case in cases]
+
+    def read():
+        while not service.is_idle:
+            for generation in generations:
+                service.read(generation)
+
+    for generation in generations:
+        generation.is_watched = False
+        service.submit(generation)
+    interval, reader = sys.getswitchinterval(), threading.Thread(target=read)
+    sys.setswitchinterval(1e-6)
+    reader.start()
+    try:
+        while not service.is_idle:
+            service.step(deadline=time.perf_counter() + 0.005)
+    finally:
+        sys.setswitchinterval(interval)
+        for generation in generations:
+            service.cancel(generation)
+    reader.join()
+    for generation, case in zip(generations, cases, strict=True):
+        reply, expected = generation.reply(), model.generate([1], **case)
+        assert (reply.text, reply.tokens) == (expected.text, expected.tokens)
+        assert "".join(e.text for e in generation.events if isinstance(e, Piece)) == expected.text
 
 
 PHRASES = [

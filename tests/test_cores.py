@@ -1,9 +1,19 @@
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
+from qwen3next_ggml._base.containers import available_ram
 from qwen3next_ggml._base.cores import linux_cores
 
 V1 = "sys/fs/cgroup/cpu/cpu.cfs"
 ATOMS = "sys/devices/cpu_atom/cpus"
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
 
 
 def capacities(*each):
@@ -44,11 +54,31 @@ def capacities(*each):
 def test_physical_cores_within_affinity_and_quota(tmp_path, allowed, files, expected):
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     topology = {siblings.format(cpu): f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)}
-    for name, text in (topology | files).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+    write(tmp_path, topology | files)
     assert linux_cores(set(allowed), tmp_path) == expected
 
 
 def test_without_a_topology_every_cpu_counts(tmp_path):
     assert linux_cores({0, 1, 2}, tmp_path) == 3
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "expected"),
+    [
+        ("", {}, 5000),
+        ("0::/", {"memory.max": "max", "memory.stat": "anon 100"}, 5000),
+        ("0::/", {"memory.max": "9000", "memory.stat": "anon 100"}, 5000),
+        ("0::/", {"memory.max": "1000", "memory.stat": "anon 100\nfile 800\nshmem 50"}, 850),
+        ("0::/a/b", {"a/memory.max": "700", "a/b/memory.max": "900"}, 700),
+        (
+            "4:memory:/docker/x",
+            {"memory/memory.limit_in_bytes": "1000", "memory/memory.stat": "total_rss 300"},
+            700,
+        ),
+    ],
+)
+def test_available_ram_is_within_a_containers_limit(tmp_path, monkeypatch, group, files, expected):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5000))
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    write(tmp_path, files | {"proc/self/cgroup": group})
+    assert available_ram(tmp_path) == expected

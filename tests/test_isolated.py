@@ -1,5 +1,8 @@
 import logging
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -31,3 +34,17 @@ def test_results_logs_errors_and_crashes_come_back(caplog):
             CrashError, match=r"the tenant exited with status 7\nASSERT\(x\) failed"
         ):
             tenant.call("die")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_ctrl_c_does_not_reach_a_child_even_as_it_starts(monkeypatch):
+    start = subprocess.Popen
+
+    def interrupted(*arguments, **options):
+        (child := start(*arguments, **options)).send_signal(signal.SIGINT)
+        return child
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    with Isolated(Tenant, 1) as tenant:
+        assert tenant.call("add", 2)[0] == 3
+    assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, ())

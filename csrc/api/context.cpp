@@ -14,10 +14,11 @@ qn_status in_context(qn_context* c, const Body& body) {
 }  // namespace
 
 qn_status qn_context_open(const qn_model* model, int32_t n_threads, uint64_t pool_bytes,
-                          qn_context** context) {
+                          uint64_t ram_bytes, qn_context** context) {
     std::unique_ptr<qn_context> opened;
     const qn_status status = guarded(*model->loaded, [&] {
-        opened = std::make_unique<qn_context>(*model, n_threads, pool_bytes);
+        opened =
+            std::make_unique<qn_context>(*model, n_threads, MemoryLimits{pool_bytes, ram_bytes});
     });
     if (status == QN_OK) *context = opened.release();
     return status;

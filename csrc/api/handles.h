@@ -58,8 +58,8 @@ struct qn_model {
 };
 
 struct qn_context {
-    qn_context(const qn_model& model, int n_threads, uint64_t pool_bytes)
-        : loaded(model.loaded), context(loaded->model, loaded->experts, n_threads, pool_bytes) {}
+    qn_context(const qn_model& model, int n_threads, qn::MemoryLimits limits)
+        : loaded(model.loaded), context(loaded->model, loaded->experts, n_threads, limits) {}
 
     std::shared_ptr<const qn::LoadedModel> loaded;
     qn::Context context;

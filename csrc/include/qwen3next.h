@@ -180,9 +180,10 @@ qn_status qn_token_describe(const qn_model* model, int32_t token, qn_token_info*
 
 typedef struct qn_context qn_context;
 
-/* Sequences take memory from the devices as they grow, up to `pool_bytes` in all. */
+/* Sequences take memory from the devices as they grow, up to `pool_bytes` in all. Of RAM they take
+ * up to `ram_bytes`, whether the CPU uses it or they are parked there. */
 qn_status qn_context_open(const qn_model* model, int32_t n_threads, uint64_t pool_bytes,
-                          qn_context** context);
+                          uint64_t ram_bytes, qn_context** context);
 void qn_context_close(qn_context* context);
 
 /* It lasts until it or its context is closed. */

@@ -22,15 +22,18 @@ Sampler greedy_sampler() {
 
 }  // namespace
 
-Context::Context(const Model& model, ExpertCache& experts, int n_threads, uint64_t pool_bytes)
+Context::Context(const Model& model, ExpertCache& experts, int n_threads, MemoryLimits limits)
     : model_(model),
       experts_(experts),
       engine_(model.devices(), model.kernels(), n_threads,
               {[&model](Tensor weight) -> const Device& { return model.device_of(weight); },
                [&experts](const Mlp& routed) { return experts.find(routed); }}),
-      memory_{Pool(pool_bytes, [&experts](const Device& device,
-                                          size_t bytes) { experts.make_room(device, bytes); }),
-              Pool(), Copier(model.devices(), n_threads)},
+      memory_{Quota{limits.ram_bytes},
+              Pool(memory_.all_ram, limits.pool_bytes,
+                   [&experts](const Device& device, size_t bytes) {
+                       experts.make_room(device, bytes);
+                   }),
+              Pool(memory_.all_ram), Copier(model.devices(), n_threads)},
       passes_(model, experts, engine_, memory_.devices) {}
 
 // ---- Sequences ----

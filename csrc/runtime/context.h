@@ -11,7 +11,7 @@ namespace qn {
 class Context {
 public:
     // The model and its cache must outlive the context.
-    Context(const Model& model, ExpertCache& experts, int n_threads, uint64_t pool_bytes);
+    Context(const Model& model, ExpertCache& experts, int n_threads, MemoryLimits limits);
 
     qn_sequence open(qn_kv_type type_k, qn_kv_type type_v);
     qn_sequence fork(qn_sequence source, bool is_parked);

@@ -14,14 +14,18 @@ constexpr size_t kSpareRamBytes = 192 << 20, kSpareGpuBytes = 1 << 30;
 }  // namespace
 
 Allocation Pool::take(const Device& device, size_t bytes, int n_together) {
-    if (bytes > limit_ - used_bytes_) throw out_of_memory(device, kPurpose, used_bytes_ + bytes);
+    const size_t in_ram = device.is_cpu() ? bytes : 0;
+    for (const auto& [quota, more] : {std::pair{own_, bytes}, std::pair{ram_, in_ram}}) {
+        if (more > quota.limit - quota.used)
+            throw out_of_memory(device, kPurpose, quota.used + more);
+    }
     Slab& slab = slab_with_room(device, bytes, n_together);
     const auto* const taken = new DeviceBytes{slab.buffer.get(), slab.unused.back(), bytes};
     slab.unused.pop_back();
-    used_bytes_ += bytes;
-    return Allocation(taken, [this, &slab](const DeviceBytes* returned) {
+    own_.used += bytes, ram_.used += in_ram;
+    return Allocation(taken, [this, &slab, in_ram](const DeviceBytes* returned) {
         slab.unused.push_back(returned->data);
-        used_bytes_ -= returned->size;
+        own_.used -= returned->size, ram_.used -= in_ram;
         delete returned;
         if (slab.is_empty()) trim_to(slab.device->is_cpu() ? kSpareRamBytes : kSpareGpuBytes);
     });

@@ -12,13 +12,18 @@ namespace qn {
 // It returns to its pool, which must outlive it.
 using Allocation = std::shared_ptr<const DeviceBytes>;
 
+struct Quota {
+    uint64_t limit, used = 0;
+};
+
 class Pool {
 public:
     // Asks others for memory, before it takes that much more of a device's.
     using MakeRoom = std::function<void(const Device&, size_t bytes)>;
 
-    explicit Pool(uint64_t limit = UINT64_MAX, MakeRoom make_room = {})
-        : limit_(limit), make_room_(std::move(make_room)) {}
+    // What it takes from the CPU also counts against `ram`, which pools share.
+    explicit Pool(Quota& ram, uint64_t limit = UINT64_MAX, MakeRoom make_room = {})
+        : own_{limit}, ram_(ram), make_room_(std::move(make_room)) {}
     Pool(const Pool&) = delete;
 
     // Uninitialised. `n_together` of this size are taken from the device at a time, if they fit.
@@ -27,7 +32,7 @@ public:
     // Returns whether it had anything unused to give back.
     bool trim() { return trim_to(0); }
 
-    uint64_t used_bytes() const { return used_bytes_; }
+    uint64_t used_bytes() const { return own_.used; }
     size_t bytes_on(const Device& device) const;
 
 private:
@@ -44,7 +49,8 @@ private:
     Slab& slab_with_room(const Device& device, size_t bytes, size_t count);
     bool trim_to(size_t spare_bytes);
 
-    uint64_t limit_, used_bytes_ = 0;
+    Quota own_;
+    Quota& ram_;
     MakeRoom make_room_;
     std::list<Slab> slabs_;
 };

@@ -11,8 +11,13 @@
 
 namespace qn {
 
+struct MemoryLimits {
+    uint64_t pool_bytes, ram_bytes;  // see qn_context_open
+};
+
 // What the sequences of a context share.
 struct Memory {
+    Quota all_ram;
     Pool devices, ram;
     Copier copier;
 };

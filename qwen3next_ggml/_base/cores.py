@@ -3,8 +3,9 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
+
+from .containers import cpu_quotas, read
 
 # With fewer performance cores, as in thin laptops, most of the throughput is the other cores'.
 _ENOUGH_FAST_CORES = 4
@@ -33,46 +34,22 @@ def linux_cores(allowed: set[int], root: Path) -> int:
     cpus = root / "sys/devices/system/cpu"
 
     def count(some: set[int]) -> int:
-        return len({_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in some})
+        return len({read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in some})
 
     fast = count(allowed - _efficiency_cpus(allowed, root))
     cores = fast if fast >= _ENOUGH_FAST_CORES else count(allowed)
-    return max(1, int(min([cores, *_quotas(root)])))
+    return max(1, int(min([cores, *cpu_quotas(root)])))
 
 
 def _efficiency_cpus(allowed: set[int], root: Path) -> set[int]:
     """Intel's are listed, as in "16-23,26". Elsewhere the scheduler's capacities tell."""
-    if listed := _read(root / "sys/devices/cpu_atom/cpus"):
+    if listed := read(root / "sys/devices/cpu_atom/cpus"):
         ranges = [part.split("-") for part in listed.split(",")]
         return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
     cpus = root / "sys/devices/system/cpu"
-    capacities = {cpu: int(_read(cpus / f"cpu{cpu}/cpu_capacity") or 1024) for cpu in allowed}
+    capacities = {cpu: int(read(cpus / f"cpu{cpu}/cpu_capacity") or 1024) for cpu in allowed}
     least = _SLOW_CAPACITY * max(capacities.values(), default=0)
     return {cpu for cpu, capacity in capacities.items() if capacity < least}
-
-
-def _quotas(root: Path) -> Iterator[float]:
-    """The CPU quotas of this process's control group and of those above it."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        path = Path(group.lstrip("/"))
-        for level in (path, *path.parents):
-            if controllers:  # version 1
-                folder = root / "sys/fs/cgroup/cpu" / level
-                limit = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-            else:
-                limit = _read(root / "sys/fs/cgroup" / level / "cpu.max").split()
-            if len(limit) == 2 and all(map(str.isdigit, limit)):
-                yield int(limit[0]) / int(limit[1])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
 
 
 def _performance_cores() -> int:

@@ -43,12 +43,7 @@ class Isolated:
     def __init__(self, factory: Callable[..., object], *args: object, name: str = "llama.cpp"):
         self._name = name
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-        )
+        self._process = _start(self._log)
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
         try:
@@ -99,13 +94,26 @@ class Isolated:
         return result
 
 
+def _start(log: IO[bytes]) -> "subprocess.Popen[bytes]":
+    """A terminal sends Ctrl-C to children too, but it is for the parent to decide what it means."""
+    command, pipe = [sys.executable, "-c", _BOOTSTRAP], subprocess.PIPE
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, creationflags=flags)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # which the child inherits
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def _send(stream: IO[bytes], message: object) -> None:
     stream.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
     stream.flush()
 
 
 def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # native code may print
 

@@ -89,24 +89,40 @@ class Admission:
 
     def relieve(self, members: list[Request], error: OutOfMemoryError) -> None:
         """After a step of these found too little memory. Only one that is alone can fail."""
-        if self._cache.make_room(self.busy(), [request.branch for request in members]):
+        if self._make_room([request.branch for request in members]):
             return
-        if len(members) == 1:
+        rivals = [request for request in self.running if request in members]
+        if len(rivals) == 1:  # the others' turn may not have come
+            rivals = [r for r in self.running if r in members or r.caller.is_present]
+        if len(rivals) == 1:
             self.fail(members[0], error)
             return
-        youngest = next(request for request in reversed(self.running) if request in members)
-        self._set_aside(youngest)
+        self._set_aside(youngest := rivals[-1])
         self.waiting.appendleft(youngest)
         del self.running[youngest]
-        self._full_at = len(members) - 1
+        self._full_at = len(rivals) - 1
 
     def with_room(self, work: Callable[[], _T], needed: list[Branch] | None = None) -> _T:
         while True:
             try:
                 return work()
             except OutOfMemoryError:
-                if not self._cache.make_room(self.busy(), needed or []):
+                if not self._make_room(needed or []):
                     raise
+
+    def _make_room(self, needed: list[Branch]) -> bool:
+        """Where nobody could wait instead, a reply that rests will evaluate its tokens again."""
+        if self._cache.make_room(self.busy(), needed):
+            return True
+        paused = [request for request in self.running if not request.caller.is_present]
+        for request in reversed([*paused, *self.waiting.copy()] if len(needed) <= 1 else []):
+            if request.start is None or request.pinned or request.branch in needed:
+                continue
+            request.end_streak()
+            if request.branch.tokens:
+                request.branch.clear()
+                return True
+        return False
 
     def _try_to_start(
         self, request: Request, active: list[Request], deferred: list[Request]

@@ -1,8 +1,7 @@
 """What a model's scheduler may spend, from the model's sizes and the memory that is free."""
 
-import psutil
-
-from .._native import Context, Model, ModelInfo
+from .._base.containers import available_ram
+from .._native import UNLIMITED, Context, Model, ModelInfo
 from .branch import Limits
 from .cache import PrefixCache
 from .drafts import Costs
@@ -10,7 +9,6 @@ from .marks import SHORT_CHAT_MARKS
 from .placement import devices
 from .scheduler import Scheduler
 
-UNLIMITED = 2**64 - 1
 MOST_CACHE_BYTES = 16 << 30  # by default
 SPARE_TOKENS = 1024  # in the pages that a conversation has begun
 FEWEST_TOKENS = 4096  # of a context that is left to us
@@ -31,7 +29,9 @@ def open_scheduler(
     if cache_bytes is None:
         cache_bytes = max(min(_free_ram(info) // 4, MOST_CACHE_BYTES), conversation)
     pool_bytes, spare_bytes = device_budgets(info, conversation)
-    context = Context(model, n_threads, pool_bytes)
+    # The system rarely refuses RAM that it does not have. It ends the process when that is used.
+    ram_bytes = max(available_ram() * 9 // 10, 2 * conversation)
+    context = Context(model, n_threads, pool_bytes, ram_bytes)
     cache = PrefixCache(context, cache_bytes, spare_bytes)
     return Scheduler(context, cache, n_parallel, _piece_tokens(info, limits.n_ubatch))
 
@@ -39,7 +39,7 @@ def open_scheduler(
 def device_budgets(info: ModelInfo, conversation_bytes: int) -> tuple[int, int]:
     """The bytes that sequences may take on the devices, and up to which idle ones may stay."""
     gpus = set(info.devices.split(",")) - {"cpu"}
-    if not gpus:  # RAM is rarely refused, but may not be there
+    if not gpus:  # more would displace the weights
         pool = max(_free_ram(info), 2 * conversation_bytes)
         return pool, pool
     # Half of a GPU's free memory is left to the steps' scratch, and to other programs.
@@ -61,7 +61,7 @@ def _free_ram(info: ModelInfo) -> int:
     """The system counts mapped weights as memory that it could free."""
     share_in_ram = max(info.n_cpu_moe, info.n_layer - info.n_gpu_layers) / info.n_layer
     share_in_ram -= info.moe_cache_bytes / info.weight_bytes
-    return max(int(psutil.virtual_memory().available - share_in_ram * info.weight_bytes), 0)
+    return max(int(available_ram() - share_in_ram * info.weight_bytes), 0)
 
 
 def _piece_tokens(info: ModelInfo, n_ubatch: int) -> int:

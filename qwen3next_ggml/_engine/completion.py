@@ -1,9 +1,10 @@
 """The request behind a reply."""
 
-import threading
+from threading import RLock, current_thread, main_thread
 from typing import NamedTuple
 
 from .._native import NO_LOGITS, Context, Span, SpanResult
+from ..errors import Error
 from .branch import Branch, Limits
 from .drafts import NO_DRAFTS, Drafter, DraftSettings
 from .generation import Generation
@@ -47,7 +48,7 @@ class Completion(Request):
         self._round = _Round()
         self._unchecked: tuple[int, list[int]] | None = None  # a first row of logits, and drafts
         self._has_first_token = False
-        self._text_lock = threading.RLock()
+        self._text_lock = RLock()
 
     @property
     def _n_right(self) -> int:
@@ -144,7 +145,9 @@ class Completion(Request):
                     end = self._check_drafts(context, *self._unchecked)
                 if end != self.digested and generation.is_guided:
                     generation.prepare()
-        except Exception as error:  # it ends this reply alone
+        except Exception as error:  # it ends this reply alone, unless a signal handler raised it
+            if current_thread() is main_thread() and not isinstance(error, Error | ValueError):
+                raise
             self.error, self.is_cut_short, was_over = error, True, True
         if self.start is not None:
             self._count(self.start)

@@ -13,7 +13,7 @@ from .._text.tools import read_tools
 from .._text.turn import Turn
 from . import sampling
 from .branch import check_room
-from .events import Event, Logprob, Piece, TokenLogprobs
+from .events import ContentText, Event, Logprob, Piece, ReasoningText, TokenLogprobs
 from .guide import Guide
 from .marks import find_landmarks
 from .reply import FinishReason, Reply, TextBuilder, Timings
@@ -62,6 +62,7 @@ class Generation:
         self.expert_uses = self.expert_hits = 0
         self.prompt_seconds = self.decode_seconds = 0.0
         self._reasoning_tokens = 0
+        self._piece_ends = [0]  # the number of tokens before any piece, and after each
         self._describe = prompter.tokenizer.describe
         self._token_test = prompter.tokenizer.token_test
         self.landmarks = find_landmarks(self.prompt, self._describe)
@@ -181,6 +182,7 @@ class Generation:
 
     def _add_text(self, data: bytes, is_last: bool) -> None:
         if piece := self._text.add(data, is_last):
+            self._piece_ends.append(len(self.tokens))
             self.events.append(Piece(piece))
             self._parser.feed(piece)
 
@@ -217,6 +219,29 @@ class Generation:
             tool_calls=parsed.tool_calls,
             logprobs=None if self._logprobs is None else self._logprobs.copy(),
             stop_string=self._text.stop_string,
+        )
+
+    def reply_as_read(self) -> Reply:
+        """Up to the last piece that has been taken from `events`. Drafts yield several at once."""
+        reply, events = self.reply(), self.events.copy()
+        unread = list(itertools.dropwhile(lambda event: not isinstance(event, Piece), events))
+        if not unread:
+            return reply
+
+        def texts(kind: type[Piece | ContentText | ReasoningText]) -> list[str]:
+            return [event.text for event in unread if isinstance(event, kind)]
+
+        n_tokens = self._piece_ends[-1 - len(texts(Piece))]
+        return Reply(
+            reply.text.removesuffix("".join(texts(Piece))),
+            reply.tokens[:n_tokens],
+            "cancelled",
+            reply.timings,
+            content=reply.content.removesuffix("".join(texts(ContentText))),
+            reasoning=reply.reasoning
+            and reply.reasoning.removesuffix("".join(texts(ReasoningText))),
+            tool_calls=[call for call in reply.tool_calls if call not in unread],
+            logprobs=reply.logprobs and reply.logprobs[:n_tokens],
         )
 
 

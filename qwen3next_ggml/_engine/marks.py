@@ -11,8 +11,8 @@ WORTH_A_CHECKPOINT = 32
 
 # A message this long gets a mark so far before its end, where edits tend to be.
 LONG_MESSAGE, MESSAGE_TAIL = 600, 128
-LONG_QUESTIONS = 3  # the last so many, as each mark ends a step
-TEXT_TAIL = 7  # of a text without messages, whose last word may yet be tokenised another way
+LONG_QUESTIONS = 3  # of the user's, and of others the first and the last, as each mark ends a step
+TEXT_TAIL = 7  # of a long text to be continued, whose last word may yet be tokenised another way
 
 # A chat this short is cheap to read again, so with its own state it holds six at most.
 SHORT_CHAT, SHORT_CHAT_MARKS = 1000, 5
@@ -43,14 +43,16 @@ class Landmarks(NamedTuple):
         which the run goes on, so a long one is kept.
         """
         rewrites = 0 < old.turn <= common and self.turn > old.turn
-        return common >= old.reply or (rewrites and old.last_token < SHORT_CHAT)
+        has_it_all = common >= max(old.reply, old.last_token - WORTH_A_CHECKPOINT)
+        return has_it_all or (rewrites and old.last_token < SHORT_CHAT)
 
 
 def find_landmarks(tokens: list[int], describe: Callable[[int], TokenInfo]) -> Landmarks:
     last_token = len(tokens) - 1
     starts = _message_starts(tokens, describe)
+    is_open_and_long = len(tokens) - max(starts, default=0) >= LONG_MESSAGE
+    tails = (last_token - TEXT_TAIL,) if is_open_and_long else ()
     if not starts:
-        tails = (last_token - TEXT_TAIL,) if len(tokens) >= LONG_MESSAGE else ()
         return Landmarks(reply=last_token, last_token=last_token, tails=tails)
 
     def is_users(start: int) -> bool:
@@ -62,14 +64,14 @@ def find_landmarks(tokens: list[int], describe: Callable[[int], TokenInfo]) -> L
     question = next((m for m in reversed(messages) if is_users(m[0])), messages[0])
     long = [(start, end) for start, end in messages if end - start >= LONG_MESSAGE]
     questions = [end for start, end in long if start and is_users(start)]
-    ends = [*questions[-LONG_QUESTIONS:], *(end for start, end in long if not start)]
+    others = [end for start, end in long if not start or (start, end) == long[-1]]
     return Landmarks(
         reply=starts[-1],
         turn=question[1],
         system=starts[0],
         last_token=last_token,
         last_message=messages[-1][0],
-        tails=tuple(end - MESSAGE_TAIL for end in ends),
+        tails=(*tails, *(end - MESSAGE_TAIL for end in [*questions[-LONG_QUESTIONS:], *others])),
     )
 
 

@@ -5,9 +5,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-import psutil
-
 from .. import _native
+from .._base.containers import available_ram
 from .._native import Device
 
 _log = logging.getLogger("qwen3next_ggml")
@@ -19,7 +18,7 @@ def devices() -> list[Device]:
     if any(_kind(device.name) == "cuda" and not device.tuned for device in found):
         _warn_of_missing_cuda_kernels()
     # ggml gives the CPU's total as free.
-    free_ram = psutil.virtual_memory().available
+    free_ram = available_ram()
     return [replace(d, free_bytes=free_ram) if d.name == "cpu" else d for d in found]
 
 

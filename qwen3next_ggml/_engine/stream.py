@@ -39,7 +39,7 @@ class Stream(Iterator[str]):
     @property
     def reply(self) -> Reply:
         """The reply so far. Until it is complete, its `finish_reason` is "cancelled"."""
-        return self._generation.reply()
+        return self._generation.reply_as_read()
 
     def close(self) -> None:
         """Gives up the rest."""

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # As in qwen3next.h.
 NO_LOGITS, LAST_LOGITS, ALL_LOGITS = range(3)
 MAX_DRAFTS = 7
+UNLIMITED = 2**64 - 1
 
 KvTypes = tuple[str, str]
 
@@ -93,8 +94,10 @@ class Usage(NamedTuple):
 class Context(Handle):
     """It serves one thread at a time, but any thread may drop a sequence."""
 
-    def __init__(self, model: Model, n_threads: int, pool_bytes: int = 2**64 - 1) -> None:
-        super().__init__("context", model._pointer, n_threads, pool_bytes)
+    def __init__(
+        self, model: Model, n_threads: int, pool_bytes: int = UNLIMITED, ram_bytes: int = UNLIMITED
+    ) -> None:
+        super().__init__("context", model._pointer, n_threads, pool_bytes, ram_bytes)
         self.info = model.info
         self._dropped: collections.deque[Sequence] = collections.deque()
         self._results = ffi.typeof("qn_span_result[]")

@@ -93,10 +93,26 @@ def test_a_letter_added_to_a_long_message_costs_its_tail(open_tiny, role, after)
     assert timings.evaluated_tokens < 200
 
 
-def test_a_long_text_may_have_its_last_word_tokenised_anew(open_tiny):
-    model, text = open_tiny(), random_tokens(700)
-    model.generate(text, max_tokens=1)
+@pytest.mark.parametrize(("role", "after"), [("tool", []), ("assistant", [user("more")])])
+def test_a_letter_added_to_a_long_result_or_reply_costs_its_tail(open_tiny, role, after):
+    model = open_tiny()
+    for text in (words(1900, 0), words(1900, 0) + "s"):
+        reply = model.chat([user("hi"), {"role": role, "content": text}, *after], **OPTIONS)
+    assert reply.timings.evaluated_tokens < 200
+
+
+@pytest.mark.parametrize("lead", ["", "A<|endoftext|>"])
+def test_a_long_text_may_have_its_last_word_tokenised_anew(open_tiny, lead):
+    model = open_tiny()
+    model.generate(text := model.tokenize(lead + words(700, 0)), max_tokens=1)
     assert model.generate([*text[:-3], 1, 2], max_tokens=1).timings.evaluated_tokens < 10
+
+
+@pytest.mark.parametrize("lead", ["", "<|endoftext|>", "hi<|im_end|>\n<|im_start|>assistant\n"])
+def test_texts_that_take_turns_leave_each_other_in_the_cache(open_tiny, lead):
+    model, texts = open_tiny(), [lead + words(200, seed) for seed in range(2)]
+    replies = [model.generate(text, max_tokens=1) for text in texts * 2]
+    assert [reply.timings.evaluated_tokens for reply in replies[2:]] == [1, 1]
 
 
 def test_an_interrupted_prompt_resumes_where_it_was(open_tiny):

@@ -217,3 +217,25 @@ def test_a_shorter_head_drafts_the_best_of_its_tokens(tiny, device, kernels):
                 [Span(sequence, tokens[-1:], n_predicted=1, n_draft_vocab=n_vocab)]
             )
             assert results[0].drafts[0] == logits[:n_vocab].argmax()
+
+
+def test_drafts_leave_a_streams_pieces_and_its_reply_so_far_as_they_are(agent_path):
+    def states(draft):
+        with qn.Model(agent_path, "cpu", n_threads=1, draft=draft) as model:
+            stream = model.stream([user("Repeat: the cat sat on the mat")], temperature=0)
+            replies = [(piece, stream.reply) for piece in stream][:-1]
+        seen = [(p, r.text, r.tokens, r.content, r.reasoning, r.finish_reason) for p, r in replies]
+        return seen, stream.reply.timings.accepted_tokens
+
+    (plain, _), (drafted, n_accepted) = states("none"), states("auto")
+    assert drafted == plain
+    assert n_accepted > len(plain) / 2
+
+
+def test_a_streams_reply_is_what_it_has_yielded(open_tiny):
+    model = open_tiny(draft="mtp")
+    model.impose_acceptance(3)
+    stream, text = model.stream([1], max_tokens=40, seed=0, ignore_eos=True), ""
+    for piece in stream:
+        assert stream.reply.text == (text := text + piece)
+    assert stream.reply.timings.accepted_tokens > 20

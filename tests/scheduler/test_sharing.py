@@ -10,6 +10,8 @@ import pytest
 
 import qwen3next_ggml as qn
 from qwen3next_ggml import _native
+from qwen3next_ggml._engine import budgets
+from qwen3next_ggml._engine.generation import Generation
 
 from ..models import random_tokens
 from ..sessions import assert_holds, assert_replies_match, record_steps
@@ -170,6 +172,63 @@ def test_checkpoints_give_way_when_ram_is_full(open_tiny, monkeypatch):
     session.eval(tokens[:250])
     session.eval(tokens[250:])
     assert session.tokens == tokens
+
+
+@pytest.fixture
+def short_of_ram(open_tiny, monkeypatch):
+    """A model that finds no RAM free, and the bytes that its sequences get nonetheless."""
+    monkeypatch.setattr(budgets, "available_ram", lambda: 0)
+    model = open_tiny(n_ctx=64, n_parallel=64)
+    return model, 2 * model._scheduler.cache.budget
+
+
+def test_sessions_are_refused_the_ram_that_is_not_there(short_of_ram):
+    (model, room), sessions = short_of_ram, []
+    with pytest.raises(qn.DeviceError, match="memory"):
+        for token in range(200):
+            sessions.append(model.session())
+            sessions[-1].eval([token])
+    assert room / 2 < sum(model._scheduler.context.usage()) <= room
+    sessions.pop(1).close()
+    sessions[-1].eval([1])
+    assert [sessions[0].tokens, sessions[-1].tokens] == [[0], [1]]
+
+
+def test_a_batch_stays_within_the_ram_that_there_is(short_of_ram, monkeypatch):
+    (model, room), step, used = short_of_ram, _native.Context.eval, []
+
+    def measured(context, *arguments):
+        used.append(sum(context.usage()))
+        return step(context, *arguments)
+
+    monkeypatch.setattr(_native.Context, "eval", measured)
+    prompts = [random_tokens(12, seed) for seed in range(64)]
+    replies = model.generate_batch(prompts, max_tokens=5, logprobs=4, **SAMPLED)
+    assert room / 2 < max(used) <= room
+    assert_replies_match(model, prompts, replies)
+
+
+def test_streams_that_nobody_reads_give_way_when_ram_is_full(short_of_ram):
+    (model, _), prompts = short_of_ram, [random_tokens(12, seed) for seed in range(40)]
+    streams = [model.stream(prompt, max_tokens=9, logprobs=4, **SAMPLED) for prompt in prompts]
+    for stream in streams * 3:
+        next(stream.events(), None)
+    for stream in streams:
+        list(stream)
+    replies = [stream.reply for stream in streams]
+    assert [len(reply.tokens) for reply in replies] == [9] * 40
+    assert_replies_match(model, prompts, replies)
+
+
+def test_a_signal_handlers_exception_is_no_prompts_error(open_tiny, monkeypatch):
+    def ring(*arguments):
+        monkeypatch.undo()
+        raise TimeoutError
+
+    model = open_tiny()
+    monkeypatch.setattr(Generation, "accept", ring)
+    with pytest.raises(TimeoutError):
+        list(model.iter_batch([[1], [2]], max_tokens=5, **SAMPLED))
 
 
 def test_a_request_that_can_never_fit_fails_alone(open_tiny):

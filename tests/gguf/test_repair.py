@@ -13,6 +13,7 @@ import pytest
 import qwen3next_ggml as qn
 from qwen3next_ggml import gguf
 
+from ..models import Draft, Stored
 from . import raw
 from .faults import faulty_model, rules
 from .raw import ARRAY, BF16, F16, F32, STRING, U32, array, key, pack, text
@@ -181,6 +182,19 @@ def interrupt_at(share):
             raise KeyboardInterrupt
 
     return progress
+
+
+def test_both_parts_of_ssm_in_keep_its_scale(tmp_path):
+    draft = Draft.random(types="Q8_0").with_ssm_in()
+    draft.tensors["blk.0.ssm_in.scale"] = Stored(F32, np.float32([0.25]).view(np.uint8))
+    paths = draft.write(tmp_path / "in.gguf"), tmp_path / "out.gguf"
+    gguf.repair(*paths)
+    logits = []
+    for path in paths:
+        with qn.Model(path, "cpu", n_threads=1) as model:
+            logits.append(model.session().eval([1, 2, 3]))
+    assert "old-ssm-in" not in rules(gguf.check(paths[1]))
+    np.testing.assert_array_equal(*logits)
 
 
 @pytest.mark.usefixtures("either_staging")

@@ -9,6 +9,8 @@ from ..sizes import declared_shapes
 from ..tensor_types import TYPES
 from .fault import Fault
 
+_ROLES = ("attn_qkv", "attn_gate")
+
 
 def old_ssm_in(model: ModelFiles) -> Fault | None:
     shapes = declared_shapes(model)
@@ -20,6 +22,7 @@ def old_ssm_in(model: ModelFiles) -> Fault | None:
             parts = _split(tensor, shapes)
             if parts and not any(part.name in model.tensors for part in parts):
                 splits[tensor.name] = parts
+                splits |= _scales(model, layer)
     if not splits:
         return None
     message = (
@@ -27,6 +30,16 @@ def old_ssm_in(model: ModelFiles) -> Fault | None:
         f"{listing(list(splits))}. Repair moves its rows into attn_qkv and attn_gate."
     )
     return Fault("old-ssm-in", message, tensors=splits)
+
+
+def _scales(model: ModelFiles, layer: int) -> dict[str, list[StoredTensor]]:
+    """A scale is the whole matrix's, so both parts need it."""
+    names = (f"blk.{layer}.ssm_in.{suffix}" for suffix in ("scale", "input_scale"))
+    return {
+        name: [replace(scale, name=name.replace("ssm_in", role)) for role in _ROLES]
+        for name in names
+        if (scale := model.tensors.get(name))
+    }
 
 
 def _split(tensor: StoredTensor, shapes: Shapes) -> list[StoredTensor]:

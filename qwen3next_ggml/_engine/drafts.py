@@ -46,8 +46,9 @@ class DraftSettings:
     imposed_length: float | None = None  # for benchmarks: tokens a round, whatever the drafts are
 
     def impose(self, length: float) -> None:
-        most = (self.most or IMPOSED_DRAFTS) + 1
-        self.imposed_length = checks.number("--spec-synth-len", length, 1, most)
+        most = self.most or IMPOSED_DRAFTS
+        name = f"--spec-synth-len, with --spec-draft-n-max {most},"
+        self.imposed_length = checks.number(name, length, 1, most + 1)
 
 
 class DraftChoice(NamedTuple):
@@ -61,7 +62,9 @@ class DraftChoice(NamedTuple):
         most = None if most is None else min(checks.integer("draft_max", most, 0), MAX_DRAFTS)
         choice = cls(checks.choice("draft", kind, DRAFTS), most)
         if model is not None and kind not in ("auto", "mtp"):
-            raise ValueError(f"draft_model is given, but draft={kind!r} would not use it")
+            raise ValueError(
+                f"draft_model (-md) is given, but draft={kind!r} (--spec-type) would not use it"
+            )
         return choice._replace(kind="none") if most == 0 else choice
 
     @property

@@ -16,6 +16,7 @@ TEST = ("n_prompt", "n_gen", "n_depth", "n_seqs")
 STRICT = (
     *("model_type", "model_size", "n_threads", "n_gpu_layers", "n_cpu_moe", "n_batch", "n_ubatch"),
     *("type_k", "type_v", "flash_attn", "no_kv_offload", "embeddings", "tensor_buft_overrides"),
+    *("locality", "timed", "imposed_length", "n_long_prompt"),
 )
 """Rows that both state one of these match only if they agree on it."""
 
@@ -23,11 +24,15 @@ SOFT = (
     *("model_filename", "kernels", "backends", "devices", "tensor_split", "split_mode", "main_gpu"),
     *("n_ctx", "load_mode", "lazy_mode", "no_host", "repack", "no_op_offload", "cpu_mask"),
     *("cpu_strict", "poll", "fit_target", "fit_min_ctx", "build_commit", "cpu_info", "gpu_info"),
+    *("moe_cache_mib", "draft"),
 )
 """These are what people compare. They only decide between several possible matches."""
 
 _PEER_ONLY = ("flash_attn", "load_mode", "lazy_mode", "no_host", "repack", "no_op_offload")
-_SEARCHED = {OURS: ("n_batch", "n_ubatch"), PEER: ("n_batch", "n_ubatch", "n_cpu_moe", *_PEER_ONLY)}
+_SEARCHED = {
+    OURS: ("n_batch", "n_ubatch"),
+    PEER: ("n_batch", "n_ubatch", "n_cpu_moe", "moe_cache_mib", *_PEER_ONLY),
+}
 _SIZE_LABEL = re.compile(r" (\?B|[\d.x]+[BM](\.A[\d.]+B)?)(?= )")
 _EVERY_LAYER = 99  # the default of older llama-bench
 
@@ -142,7 +147,7 @@ def varying(entries: Sequence[Entry]) -> list[str]:
 
 def _settings(row: Row) -> Row:
     """A row's settings, spelled alike for every format and version, less those without effect."""
-    settings = {name: row[name] for name in (*STRICT, *SOFT) if name in row}
+    settings = {"timed": "steps"} | {name: row[name] for name in (*STRICT, *SOFT) if name in row}
     if "model_type" in row:
         # Versions disagree on the label of a model's size, and the size itself says more.
         name = _SIZE_LABEL.sub("", row["model_type"]) if "model_size" in row else row["model_type"]

@@ -46,6 +46,10 @@ def open_model(case: Case, n_ctx: int, **options: Any) -> Model:
     )
 
 
+def is_synthetic(model: Model) -> bool:
+    return model._native.metadata(SYNTHETIC_KEY) in ("true", "1")
+
+
 @dataclass(slots=True)
 class _ReplayStreak(Streak):
     given: list[int]  # by position
@@ -200,7 +204,7 @@ class OurTimer(Timer[OurSequences]):
             n_cpu_moe=info.n_cpu_moe,
             moe_cache_mib=info.moe_cache_bytes >> 20,
             expert_mib=info.expert_bytes / 2**20,
-            synthetic=self._model._native.metadata(SYNTHETIC_KEY) in ("true", "1"),
+            synthetic=is_synthetic(self._model),
             fields={
                 "model_type": info.architecture,
                 "model_size": info.weight_bytes,

@@ -18,6 +18,7 @@ LLAMA_BENCH_REPETITIONS = 5
 
 log = logging.getLogger(__name__)
 
+_FIELDS = FIELDS | {"timed": str, "draft": str, "imposed_length": float, "n_long_prompt": int}
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _TEST = re.compile(r"(?:pp ?(\d+))?(?: ?\+ ?)?(?:tg ?(\d+))?(?: ?@ ?d(\d+))?", re.IGNORECASE)
 _SPEED = re.compile(r"(\d[\d.,]*)(?:[^\d.,]+(\d[\d.,]*))?")  # "±" survives few encodings
@@ -84,7 +85,7 @@ def _tests(cells: Row) -> Iterator[Row]:
     The first generates after its prompts. The second runs both tests at the depth `n_kv`.
     """
     if "speed_tg" not in cells:
-        yield cells
+        yield cells | _of_replies(cells) | _of_server(cells)
         return
     pp, tg = (_number(name, cells.get(name), whole=True) for name in ("pp", "tg"))
     batched = "pl" in cells
@@ -99,11 +100,27 @@ def _tests(cells: Row) -> Iterator[Row]:
         yield cells | test | {"avg_ts": cells["speed_tg"]}
 
 
+def _of_replies(cells: Row) -> Row:
+    """`bench --spec-type` times only what follows its prompt."""
+    if not (draft := cells.get("draft") or cells.get("drafts")):
+        return {}
+    is_imposed = cells.get("imposed_length") or "imposed" in str(cells.get("tokens a step"))
+    timed = "imposed drafts" if is_imposed else "replies"
+    return {"timed": timed, "draft": draft, "n_prompt": 0, "n_depth": cells.get("n_prompt")}
+
+
+def _of_server(cells: Row) -> Row:
+    if not (n_clients := cells.get("n_clients") or cells.get("clients")):
+        return {}
+    names = {"engine": cells.get("server"), "model_filename": cells.get("model")}
+    return names | {"timed": "a server", "n_seqs": n_clients}
+
+
 def _normalised(record: Row, repetitions: int) -> Row:
     record = {name: value for name, value in record.items() if value not in (None, "")}
     if "t/s" in record or "test" in record:
         record = _UNSHOWN | _from_table_cells(record)
-    row: Row = {name: _typed(name, value) for name, value in record.items() if name in FIELDS}
+    row: Row = {name: _typed(name, value) for name, value in record.items() if name in _FIELDS}
     if "use_mmap" in record:
         row["load_mode"] = "mmap" if _number("use_mmap", record["use_mmap"]) else "none"
     for name in ("avg_ts", "n_prompt", "n_gen"):
@@ -138,7 +155,7 @@ def _from_table_cells(cells: Row) -> Row:
 
 
 def _typed(name: str, value: object) -> object:
-    kind = FIELDS[name]
+    kind = _FIELDS[name]
     if kind is not str:
         return kind(_number(name, value, whole=kind is int))
     return " ".join(unicodedata.normalize("NFKC", _ANSI.sub("", str(value))).split())
@@ -146,7 +163,7 @@ def _typed(name: str, value: object) -> object:
 
 def _number(name: str, value: object, whole: bool = False) -> float:
     text = re.sub(r"[\s']", "", str(value).lower()).replace("\N{MINUS SIGN}", "-")
-    if text in _WORDS and FIELDS.get(name) is not float:
+    if text in _WORDS and _FIELDS.get(name) is not float:
         return _WORDS[text]
     if whole and re.fullmatch(r"-?[1-9]\d{0,2}([.,]\d{3})+", text):
         text = re.sub(r"[.,]", "", text)

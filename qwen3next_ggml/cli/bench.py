@@ -80,18 +80,18 @@ def _time_model(args: argparse.Namespace, status: "_Status") -> None:
     if wants_gpu and not description(cases[0].model)["gpu_info"]:
         log.warning(NO_GPU)
 
+    shown = [name for name in (*settings, "n_seqs") if getattr(args, name) and name != "n_depth"]
+    if len({case.model for case in cases}) > 1:
+        shown.insert(0, "model_filename")
     if args.spec_type:
-        _time_drafts(args, status, cases, effort)
+        _time_drafts(args, status, cases, effort, shown)
         return
     if args.profile:
         with _output(args, status, "profile", profile.FIELDS, profile.ProfileTable) as report:
             profile.run_profiles(cases, effort, report)
         return
 
-    shown = [name for name in (*settings, "n_seqs") if getattr(args, name) and name != "n_depth"]
     search_ours = args.peer is not None and not (args.no_search or args.n_ubatch)
-    if len({case.model for case in cases}) > 1:
-        shown.insert(0, "model_filename")
     if search_ours:
         shown.append("n_ubatch")
 
@@ -113,10 +113,18 @@ def _time_model(args: argparse.Namespace, status: "_Status") -> None:
 
 
 def _time_drafts(
-    args: argparse.Namespace, status: "_Status", cases: Sequence[Case], effort: Effort
+    args: argparse.Namespace,
+    status: "_Status",
+    cases: Sequence[Case],
+    effort: Effort,
+    shown: Sequence[str],
 ) -> None:
-    if args.n_prompt or args.pairs:
+    if any(args.n_prompt or ()) or args.pairs:
         raise ValueError("--spec-type times replies: give their prompt with -f or -d, not -p")
+    if args.locality or (args.file and args.n_depth):
+        raise ValueError("--spec-type takes either -f or -d, and no --locality: the model chooses")
+    if min(args.n_gen or [2]) < 2:
+        raise ValueError("--spec-type times the tokens after the first, so -n must be at least 2")
     text = read_text(args.file) if args.file else None
     block = args.model_draft
     if block is None and len(args.hf_repo or ()) == 1 and args.spec_type in ("auto", "mtp"):
@@ -124,7 +132,7 @@ def _time_drafts(
     drafting = speculation.Drafting(
         args.spec_type, block, args.spec_draft_n_max, args.spec_synth_len, text
     )
-    table = speculation.SpeculationTable
+    table = functools.partial(speculation.SpeculationTable, settings=shown)
     with _output(args, status, "speculation", speculation.FIELDS, table) as report:
         for case in cases:
             if case.n_gen:

@@ -47,7 +47,14 @@ _RULES = {
     "--spec-draft-n-min --draft-min --draft-n-min --spec-draft-p-min --draft-p-min -ngld "
     "--spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft -ctkd -ctvd --cache-type-k-draft "
     "--cache-type-v-draft --spec-draft-type-k --spec-draft-type-v --spec-ngram-mod-n-min "
-    "--spec-ngram-mod-n-max --spec-ngram-mod-n-match": Foreign(_DRAFTS, _VALUE, harmless=_ANY),
+    "--spec-ngram-mod-n-max --spec-ngram-mod-n-match "
+    + " ".join(
+        f"--spec-ngram-{kind}-{setting}"
+        for kind in ("simple", "map-k", "map-k4v")
+        for setting in ("size-n", "size-m", "min-hits")
+    ): Foreign(_DRAFTS, _VALUE, harmless=_ANY),
+    "--spec-default": Foreign(same=""),
+    "--moe-cache-cpu-share": Foreign("the CPU computes every miss", _VALUE, harmless=_ANY),
     "-co --color --log-colors": Foreign("there are no colours", _SWITCH, harmless=_ANY),
     "-v --verbose --log-verbose --verbose-prompt --log-disable --log-prefix --no-log-prefix "
     "--log-timestamps --no-log-timestamps --no-show-timings": Foreign(_LOGS, harmless=_ANY),

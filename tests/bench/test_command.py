@@ -14,6 +14,7 @@ from qwen3next_ggml.bench.readers import read_results
 from qwen3next_ggml.cli import main
 
 from ..models import make_model
+from ..sessions import record_steps
 from .results import table_rows
 
 # compare-llama-bench.py pairs two rows only if they agree in all of these.
@@ -170,3 +171,19 @@ def test_drafts_are_timed_beside_plain_decoding(tmp_path, capsys):
     assert (row["drafted"], row["accepted"], row["tokens_per_step"]) == (15, 15, 4)
     assert row["avg_ts"] > 0 and row["plain_ts"] > 0
     assert "4.00 (imposed)" in err and "accepted at random" in err
+
+
+def test_drafts_of_several_sequences_are_timed_together(tmp_path, capsys, monkeypatch):
+    path = make_model(tmp_path / "m.gguf", architecture="qwen35", width=64, prediction_block=True)
+    flags = "--spec-type draft-mtp --spec-synth-len 4 -p 0 -d 600 -npl 3 -n 9 -r 1 -t 1 --no-warmup"
+    steps = record_steps(monkeypatch)
+    assert main(["bench", "-m", str(path), *flags.split(), "-ctk", "f16,q8_0"]) == 0
+    shared = [step for step in steps if step[1] > 1]
+    assert shared == ([(3, 3)] * 9 + [(3, 3), (12, 3), (12, 3)]) * 2
+    assert [cells["type_k"] for cells in table_rows(capsys.readouterr().out)] == ["f16", "q8_0"]
+
+
+@pytest.mark.parametrize("flags", ["-n 0", "-n 1", "--locality high", "-p 8"])
+def test_a_flag_that_drafts_cannot_use_is_refused(light_path, capsys, flags):
+    assert main(["bench", "-m", str(light_path), "--spec-type", "auto", *flags.split()]) == 2
+    assert "--spec-type" in capsys.readouterr().err

@@ -132,3 +132,28 @@ def test_plot_has_a_panel_for_each_sweep(tmp_path, compare):
         "Generation (tg128)": 3,
         "Both (pp8+tg8)": 1,
     }
+
+
+DRAFTED = {"draft": "mtp", "n_prompt": 16, "n_gen": 8, "avg_ts": 50.0, "imposed_length": None}
+SERVED = {"server": "a", "model": "m", "n_clients": 4, "n_prompt": 16, "n_gen": 8, "avg_ts": 50.0}
+PLAIN = {"n_prompt": 16, "n_gen": 8, "avg_ts": 50.0}
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "test"),
+    [
+        (PLAIN | {"locality": "high"}, PLAIN | {"locality": "none"}, "pp16+tg8"),
+        (PLAIN | {"moe_cache_mib": 0}, PLAIN | {"moe_cache_mib": 512}, "pp16+tg8"),
+        (DRAFTED, DRAFTED | {"imposed_length": 3}, "tg8 @ d16"),
+        (DRAFTED | {"imposed_length": 2}, DRAFTED | {"imposed_length": 3}, "tg8 @ d16"),
+        (DRAFTED, DRAFTED | {"draft": "ngram"}, "tg8 @ d16"),
+        (DRAFTED, PLAIN | {"n_prompt": 0, "n_depth": 16}, "tg8 @ d16"),
+        (SERVED, SERVED | {"model": "n"}, "pp16+tg8, 4 sequences"),
+        (SERVED, PLAIN | {"n_seqs": 4}, "pp16+tg8, 4 sequences"),
+    ],
+)
+def test_rows_that_time_different_things_are_never_pooled(compare, one, other, test):
+    rows = [one, other | {"avg_ts": 500.0}]
+    status, out, _ = compare(rows, rows[::-1])
+    assert status == 0
+    assert [(cells["test"], cells[RATIO][:5]) for cells in table_rows(out)] == [(test, "1.00x")] * 2

@@ -44,18 +44,22 @@ public:
         int lane_rows = p.n_rows / kLanes;
         if (lane_rows % 2 == 0) --lane_rows;  // an even count would put the lanes in one cache set
         int row = 0;
+        size_t stream_bytes = 0;
         if constexpr (kTokens == 1) {
             if (lane_rows > 0 && lane_rows * p.row_bytes >= kShortestStream) {
                 multiply_streams(lane_rows);
-                row = lane_rows * kLanes;
+                row = lane_rows * kLanes, stream_bytes = lane_rows * p.row_bytes;
             }
         }
         const int strips_ahead = int((kLead - 1) / (kLanes * p.row_bytes) + 1);
         const int lead = strips_ahead * kLanes < p.n_rows ? strips_ahead * kLanes : p.n_rows;
         for (; row + kLanes <= p.n_rows; row += kLanes) {
             const Blocks blocks{p.weights + row * p.row_bytes, p.row_bytes};
+            // After streams the next product is likely to have the same, whose starts are cold.
+            const bool ends_streams = stream_bytes && p.next && row + kLanes == p.n_rows;
+            const Ahead starts{reinterpret_cast<uintptr_t>(p.next), stream_bytes, kSpanBytes};
             Floats sums[kTokens];
-            Unpacker::multiply_strip(p, blocks, strip_at(row + lead), sums);
+            Unpacker::multiply_strip(p, blocks, ends_streams ? starts : strip_at(row + lead), sums);
             for (int t = 0; t < p.n_tokens; ++t) write_strip(p.tokens[t], row, p.n_rows, sums[t]);
         }
         return row;

@@ -8,9 +8,10 @@
 namespace qn::cpu {
 
 // Each thread has a range of consecutive tasks, so it knows what to prefetch. When that is done it
-// takes tasks from the far ends of the others' ranges. A claim is for half of what a range has
-// left: long runs at first, which stream best, and short ones at the end, which even out the
-// threads. One queue serves any number of nodes, as long as a barrier lies between them.
+// takes tasks from the far ends of the others' ranges. Claims are long at first, which streams
+// best, and short at the end, which evens out the threads: half of what another's range has left,
+// and two thirds of one's own, the share of a core that is half as fast as its neighbour.
+// One queue serves any number of nodes, as long as a barrier lies between them.
 class RangeQueue {
 public:
     struct Claim {
@@ -55,7 +56,8 @@ private:
         Claim take(int begin, int end, int most, bool from_front) {
             for (uint64_t before = taken.load(std::memory_order_relaxed);;) {
                 const int first = begin + int(before & 0xffffffff), last = end - int(before >> 32);
-                const int count = std::min(most, (last - first + 1) / 2);
+                const int left = last - first;
+                const int count = std::min(most, from_front ? left - left / 3 : left - left / 2);
                 const uint64_t after = before + (uint64_t(count) << (from_front ? 0 : 32));
                 if (count == 0 ||
                     taken.compare_exchange_weak(before, after, std::memory_order_relaxed)) {

@@ -87,6 +87,7 @@ Model::Model(const GgufFile& file, const GgufFile* draft, const qn_model_options
                   check_servers();
                   report_progress(options, done, total);
               }),
+      narrow_routers_(blueprint_, placement_, kernels_),
       watch_(memory_.mapped_files(), fingerprinter_) {
     if (options.moe_cache_bytes > 0 && !placement_.caches_experts && placement_.n_cpu_moe > 0 &&
         !placement_.layers.back()->is_cpu()) {
@@ -141,6 +142,10 @@ Model::Reads Model::bytes_per_token() const {
         if (recipe.predicts || (block && recipe.tensor == block->head)) reads.draft += bytes;
         if (!recipe.predicts && is_routed) reads.all_experts += recipe.size();
         if (!recipe.predicts) reads.weights += bytes, reads.experts += is_routed ? bytes : 0;
+    }
+    for (const ExpertWeights* w : weights().sparse_layers()) {
+        if (w->narrow_router)
+            reads.weights -= ggml_nbytes(w->router) - ggml_nbytes(w->narrow_router);
     }
     return reads;
 }

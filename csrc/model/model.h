@@ -6,6 +6,7 @@
 
 #include "model/dialects.h"
 #include "model/file_watch.h"
+#include "model/narrow_routers.h"
 #include "model/weight_memory.h"
 
 namespace qn {
@@ -63,6 +64,7 @@ private:
     Placement placement_;
     Fingerprinter fingerprinter_;
     WeightMemory memory_;
+    NarrowRouters narrow_routers_;
     FileWatch watch_;
     std::unordered_map<Tensor, const Device*> weight_devices_;
 };

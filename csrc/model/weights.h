@@ -112,7 +112,8 @@ struct ExpertWeights {
     int n_used;
     Mlp routed;
     Mlp shared;
-    Norm routed_norm;  // `norm` again, beside the routed experts wherever they are
+    Norm routed_norm;                // `norm` again, beside the routed experts wherever they are
+    Tensor narrow_router = nullptr;  // the router's very values as BF16, in RAM
 };
 
 struct DenseWeights {

@@ -107,7 +107,7 @@ std::array<Tensor, 2> Ops::rope_attention(Tensor q_gate, Tensor k, Tensor v,
 
 Routing Ops::route(Tensor x, const ExpertWeights& w) {
     return lower("route", builder_.device_of(x), &Tier::route,
-                 {x, w.norm, w.router, w.shared_gate});
+                 {x, w.norm, w.router, w.shared_gate, w.narrow_router});
 }
 
 Tensor Ops::experts(Tensor x, const Routing& routing, const ExpertWeights& w) {

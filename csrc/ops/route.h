@@ -11,6 +11,7 @@ struct Route {
     Tensor x;
     Norm norm;
     Tensor router, shared_gate;
+    Tensor narrow_router = nullptr;  // see ExpertWeights
 };
 
 // The choice is left to Experts: in decode each of its workers repeats the top-k, which costs less

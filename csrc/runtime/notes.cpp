@@ -39,7 +39,8 @@ struct Notes::Counter {
     }
     void operator()(const ProjectAdd* op) const { add_product(op->weights, op->x->ne[1]); }
     void operator()(const Route* op) const {
-        for (Tensor weights : {op->router, op->shared_gate}) add_product(weights, op->x->ne[1]);
+        Tensor router = op->narrow_router ? op->narrow_router : op->router;
+        for (Tensor weights : {router, op->shared_gate}) add_product(weights, op->x->ne[1]);
     }
     void operator()(const Experts* op) const {
         // Which experts a cache holds is not known yet.

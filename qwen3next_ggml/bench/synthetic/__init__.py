@@ -38,7 +38,7 @@ SHAPES = {
 }
 MAX_LAYERS = 256
 # Raise this when the files' contents change, so that results are never from a stale cache.
-_REVISION = 1
+_REVISION = 2
 
 
 def cache_folder() -> Path:

@@ -87,5 +87,7 @@ class RandomWeights:
         if role == "ffn_gate_inp":
             # An expert with a longer row wins more often: up to about seven times its share.
             skew = 0.2 * rng.exponential(size=(shape[0], 1)) if self._uneven_routing else 0
-            return rows * 1.5 * (1 + skew)
+            # Checkpoints are BF16, so a converted router has only that type's values.
+            words = (rows * 1.5 * (1 + skew)).astype(np.float32).view(np.uint32)
+            return ((words + 0x8000) & np.uint32(0xFFFF0000)).view(np.float32)
         return rows

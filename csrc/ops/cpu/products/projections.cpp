@@ -162,8 +162,10 @@ Tensor CpuTier::project_add(Builder& b, const ProjectAdd& op) {
 
 Routing CpuTier::route(Builder& b, const Route& op) {
     if (!WeightMatrix::supports(op.router) || !WeightMatrix::is_exact(isa_, op.router)) return {};
+    const bool is_narrow = op.narrow_router && WeightMatrix::is_exact(isa_, op.narrow_router);
+    Tensor router = is_narrow ? op.narrow_router : op.router;
     Tensor all =
-        project(b, isa_, ranges_, {op.x, op.norm, {op.router}, op.shared_gate, nullptr, true});
+        project(b, isa_, ranges_, {op.x, op.norm, {router}, op.shared_gate, nullptr, true});
     const int64_t n_experts = op.router->ne[1];
     return {b.slice(all, 0, n_experts), b.slice(all, n_experts, 1)};
 }

@@ -100,12 +100,17 @@ class Worker:
                 due = self._step(next_chunk)
             except Exception as error:  # the thread must outlive it, or later requests would hang
                 due = self._fail_all(error)
-            if (now := time.perf_counter()) >= next_chunk:
-                jobs = self._jobs.copy().items()
-                due.update(job for generation, job in jobs if job.streamed and generation.tokens)
-                next_chunk = now + CHUNK_SECONDS
-            if due and self._loop and not self._refusing:
+            if not self._loop or self._refusing:
+                continue
+            if due:
                 self._loop.call_soon_threadsafe(_wake, due)
+            if (now := time.perf_counter()) >= next_chunk:
+                self._loop.call_soon_threadsafe(self._wake_streams)
+                next_chunk = now + CHUNK_SECONDS
+
+    def _wake_streams(self) -> None:
+        jobs = self._jobs.copy().items()
+        _wake(job for generation, job in jobs if job.streamed and generation.tokens)
 
     def _step(self, deadline: float) -> set[Job]:
         """Returns the jobs whose news should not wait for the next chunk."""

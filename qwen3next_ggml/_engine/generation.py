@@ -222,16 +222,18 @@ class Generation:
         )
 
     def reply_as_read(self) -> Reply:
-        """Up to the last piece that has been taken from `events`. Drafts yield several at once."""
+        """Without the tokens of which nothing has been taken from `events`, as after drafts."""
         reply, events = self.reply(), self.events.copy()
-        unread = list(itertools.dropwhile(lambda event: not isinstance(event, Piece), events))
+        first = Piece if self._logprobs is None else TokenLogprobs  # of a token's events
+        unread = list(itertools.dropwhile(lambda event: not isinstance(event, first), events))
         if not unread:
             return reply
 
         def texts(kind: type[Piece | ContentText | ReasoningText]) -> list[str]:
             return [event.text for event in unread if isinstance(event, kind)]
 
-        n_tokens = self._piece_ends[-1 - len(texts(Piece))]
+        n_unread = sum(isinstance(event, first) for event in unread)
+        n_tokens = self._piece_ends[-1 - n_unread] if first is Piece else -n_unread
         return Reply(
             reply.text.removesuffix("".join(texts(Piece))),
             reply.tokens[:n_tokens],

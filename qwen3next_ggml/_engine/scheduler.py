@@ -229,9 +229,8 @@ class Scheduler:
         """Runs the same step again, for as long as all are in streaks and nothing else happens."""
         if len(members) < len(self.queue.running):
             return
-        while not (caller.news or self.queue.waiting or self._turns.is_wanted):
-            if (began := time.perf_counter()) >= caller.deadline:
-                return
+        while not (caller.news or self.queue.waiting or self._turns.is_wanted or caller.looks_up()):
+            began = time.perf_counter()
             for index, (request, _, span) in enumerate(members):
                 streak = request.streak
                 if not streak or request.is_over or request.caller is not caller:

@@ -1,6 +1,5 @@
 """Requests that advance whether or not anyone reads them, for a server's one worker thread."""
 
-import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -47,17 +46,16 @@ class Service:
         if request := self._requests.get(generation):
             request.read_unread()
 
-    def step(self, deadline: float = 0.0) -> list[Generation]:
-        """Runs until there is news, or a step ends after `deadline`, by `perf_counter`.
+    def step(self, looks_up: Callable[[], bool] = lambda: True) -> list[Generation]:
+        """Runs until there is news, or `looks_up`, which is called after steps without any.
 
         Returns those with news that have events, a `finish_reason` or an `error`.
         """
         changed, n_steps = [], self._scheduler.n_steps
-        self._caller.deadline = deadline
+        self._caller.looks_up = looks_up
 
         def has_moved(news: Collection[Request]) -> bool:
-            is_due = self._scheduler.n_steps > n_steps and time.perf_counter() >= deadline
-            return bool(news) or is_due or self.is_idle
+            return bool(news) or self.is_idle or (self._scheduler.n_steps > n_steps and looks_up())
 
         for request in self._scheduler.run(self._caller, has_moved):
             assert isinstance(request, Completion)

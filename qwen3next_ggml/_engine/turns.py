@@ -6,7 +6,6 @@ and again if anything was raised.
 
 import collections
 import contextlib
-import math
 import os
 import queue
 import threading
@@ -26,7 +25,9 @@ class Caller:
     """The owner of some requests. They advance only while it is present, waiting for them."""
 
     def __init__(self) -> None:
-        self.deadline = math.inf  # by `perf_counter`: from then on it looks up after every step
+        self.looks_up: Callable[[], bool] = lambda: (
+            False
+        )  # asked between steps that bring it no news
         self.is_present = False
         self.news: collections.deque[Request] = collections.deque()
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()

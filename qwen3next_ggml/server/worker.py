@@ -4,7 +4,7 @@ import asyncio
 import collections
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from .._engine.events import Event
 from .._engine.generation import Generation
@@ -39,6 +39,7 @@ class Worker:
         self._has_work = threading.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._refusing = False
+        self._next_chunk = 0.0
 
     def __enter__(self) -> None:
         self._thread.start()
@@ -90,32 +91,38 @@ class Worker:
         _wake(self._fail_all(_stopping()))
 
     def _run(self) -> None:
-        next_chunk = 0.0
         while not self._refusing:
             if self._scheduler.is_idle:
                 self._has_work.wait()
                 self._has_work.clear()
                 continue
             try:
-                due = self._step(next_chunk)
+                urgent = self._step()
             except Exception as error:  # the thread must outlive it, or later requests would hang
-                due = self._fail_all(error)
-            if not self._loop or self._refusing:
-                continue
-            if due:
-                self._loop.call_soon_threadsafe(_wake, due)
-            if (now := time.perf_counter()) >= next_chunk:
-                self._loop.call_soon_threadsafe(self._wake_streams)
-                next_chunk = now + CHUNK_SECONDS
+                urgent = self._fail_all(error)
+            if urgent:
+                self._on_loop(_wake, urgent)
+            self._after_step()
+
+    def _after_step(self) -> bool:
+        """Calls for a chunk if one is due. Returns whether to stop."""
+        if (now := time.monotonic()) >= self._next_chunk:
+            self._next_chunk = now + CHUNK_SECONDS
+            self._on_loop(self._wake_streams)
+        return self._refusing
+
+    def _on_loop(self, function: Callable[..., None], *arguments: object) -> None:
+        if self._loop and not self._refusing:
+            self._loop.call_soon_threadsafe(function, *arguments)
 
     def _wake_streams(self) -> None:
         jobs = self._jobs.copy().items()
         _wake(job for generation, job in jobs if job.streamed and generation.tokens)
 
-    def _step(self, deadline: float) -> set[Job]:
+    def _step(self) -> set[Job]:
         """Returns the jobs whose news should not wait for the next chunk."""
         urgent = set()
-        for generation in self._scheduler.step(deadline):
+        for generation in self._scheduler.step(self._after_step):
             if not (job := self._jobs.get(generation)):
                 continue
             if generation.finish_reason or generation.error:

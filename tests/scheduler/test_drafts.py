@@ -219,10 +219,12 @@ def test_a_shorter_head_drafts_the_best_of_its_tokens(tiny, device, kernels):
             assert results[0].drafts[0] == logits[:n_vocab].argmax()
 
 
-def test_drafts_leave_a_streams_pieces_and_its_reply_so_far_as_they_are(agent_path):
+@pytest.mark.parametrize("logprobs", [None, 0])
+def test_drafts_leave_a_streams_pieces_and_its_reply_so_far_as_they_are(agent_path, logprobs):
     def states(draft):
         with qn.Model(agent_path, "cpu", n_threads=1, draft=draft) as model:
-            stream = model.stream([user("Repeat: the cat sat on the mat")], temperature=0)
+            prompt = [user("Repeat: the cat sat on the mat")]
+            stream = model.stream(prompt, temperature=0, logprobs=logprobs)
             replies = [(piece, stream.reply) for piece in stream][:-1]
         seen = [(p, r.text, r.tokens, r.content, r.reasoning, r.finish_reason) for p, r in replies]
         return seen, stream.reply.timings.accepted_tokens

@@ -238,7 +238,7 @@ def test_another_thread_may_read_a_services_replies_at_any_time(open_tiny, draft
     reader.start()
     try:
         while not service.is_idle:
-            service.step(deadline=time.perf_counter() + 0.005)
+            service.step(looks_up=lambda: False)
     finally:
         sys.setswitchinterval(interval)
         for generation in generations:

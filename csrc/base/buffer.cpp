@@ -36,9 +36,9 @@ Error out_of_memory(const Device& device, const std::string& purpose, uint64_t n
         device.is_cpu() ? ". Use"
                         : join(", ", human_bytes(device.free_bytes()),
                                " free. Keep experts in RAM with n_cpu_moe (-ncmoe), or use");
-    return Error(QN_OUT_OF_MEMORY, device.name, " has too little memory for ", purpose, ": ",
-                 human_bytes(needed_bytes), " needed", advice,
-                 " a smaller context or micro-batch.");
+    return Error(device.is_cpu() ? QN_OUT_OF_RAM : QN_OUT_OF_MEMORY, device.name,
+                 " has too little memory for ", purpose, ": ", human_bytes(needed_bytes), " needed",
+                 advice, " a smaller context or micro-batch.");
 }
 
 ggml_backend_buffer_type_t staging_type(const Device& device) {

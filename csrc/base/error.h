@@ -32,6 +32,8 @@ public:
     explicit Error(qn_status code, const Parts&... parts)
         : std::runtime_error(join(parts...)), status(code) {}
 
+    bool lacks_memory() const { return status == QN_OUT_OF_MEMORY || status == QN_OUT_OF_RAM; }
+
     const qn_status status;
 };
 

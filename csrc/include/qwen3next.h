@@ -27,6 +27,7 @@ typedef enum {
     QN_MODEL_FILE_ERROR,
     QN_DEVICE_ERROR,
     QN_OUT_OF_MEMORY, /* on a device or the host; the call has changed nothing */
+    QN_OUT_OF_RAM,    /* the same, where parking sequences is known not to help */
     QN_CANCELLED,
     QN_INTERNAL_ERROR
 } qn_status;

@@ -103,7 +103,7 @@ void ExpertCache::regrow() {
         try {
             shelf.grow(shelf.budget);
         } catch (const Error& error) {  // another program was quicker
-            if (error.status != QN_OUT_OF_MEMORY) throw;
+            if (!error.lacks_memory()) throw;
         }
     }
 }

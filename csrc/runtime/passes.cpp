@@ -227,7 +227,7 @@ GraphCache::Entry& Passes::find_or_build(Kind kind) {
                 step_, max_nodes(), mode_, is_small,
                 [&](Builder& builder, Ops& ops) { describe(kind, builder, ops, entry); });
         } catch (const Error& error) {
-            if (error.status != QN_OUT_OF_MEMORY || !free_memory()) throw;
+            if (!error.lacks_memory() || !free_memory()) throw;
         }
     }
     for (const Backend& backend : engine_.backends()) experts_.make_room(*backend.device, 0);

@@ -13,22 +13,44 @@ constexpr size_t kSpareRamBytes = 192 << 20, kSpareGpuBytes = 1 << 30;
 
 }  // namespace
 
+// An allocation's deleter.
+struct Pool::Return {
+    Pool &owner, *payer;
+    Slab& slab;
+
+    void operator()(const DeviceBytes* returned) const {
+        const bool is_ram = slab.device->is_cpu();
+        slab.unused.push_back(returned->data);
+        payer->own_.used -= returned->size;
+        owner.ram_.used -= is_ram ? returned->size : 0;
+        delete returned;
+        if (slab.is_empty()) owner.trim_to(is_ram ? kSpareRamBytes : kSpareGpuBytes);
+    }
+};
+
 Allocation Pool::take(const Device& device, size_t bytes, int n_together) {
     const size_t in_ram = device.is_cpu() ? bytes : 0;
-    for (const auto& [quota, more] : {std::pair{own_, bytes}, std::pair{ram_, in_ram}}) {
-        if (more > quota.limit - quota.used)
-            throw out_of_memory(device, kPurpose, quota.used + more);
-    }
+    if (!ram_.has(in_ram)) throw out_of_memory(device, kPurpose, ram_.used + in_ram);
+    require_room(device, bytes);
     Slab& slab = slab_with_room(device, bytes, n_together);
     const auto* const taken = new DeviceBytes{slab.buffer.get(), slab.unused.back(), bytes};
     slab.unused.pop_back();
     own_.used += bytes, ram_.used += in_ram;
-    return Allocation(taken, [this, &slab, in_ram](const DeviceBytes* returned) {
-        slab.unused.push_back(returned->data);
-        own_.used -= returned->size, ram_.used -= in_ram;
-        delete returned;
-        if (slab.is_empty()) trim_to(slab.device->is_cpu() ? kSpareRamBytes : kSpareGpuBytes);
-    });
+    return Allocation(taken, Return{*this, this, slab});
+}
+
+void Pool::take_over(const Allocation& allocation) {
+    Return& terms = *std::get_deleter<Return>(allocation);
+    if (terms.payer == this) return;
+    require_room(*terms.slab.device, allocation->size);
+    terms.payer->own_.used -= allocation->size;
+    own_.used += allocation->size;
+    terms.payer = this;
+}
+
+void Pool::require_room(const Device& device, size_t bytes) const {
+    if (!own_.has(bytes))
+        throw Error(QN_OUT_OF_MEMORY, out_of_memory(device, kPurpose, own_.used + bytes).what());
 }
 
 Pool::Slab& Pool::slab_with_room(const Device& device, size_t bytes, size_t count) {

@@ -14,6 +14,8 @@ using Allocation = std::shared_ptr<const DeviceBytes>;
 
 struct Quota {
     uint64_t limit, used = 0;
+
+    bool has(size_t bytes) const { return bytes <= limit - used; }
 };
 
 class Pool {
@@ -28,6 +30,9 @@ public:
 
     // Uninitialised. `n_together` of this size are taken from the device at a time, if they fit.
     Allocation take(const Device& device, size_t bytes, int n_together = 1);
+
+    // From now on another pool's allocation counts as this one's. It stays where it is.
+    void take_over(const Allocation& allocation);
 
     // Returns whether it had anything unused to give back.
     bool trim() { return trim_to(0); }
@@ -45,6 +50,9 @@ private:
         bool is_empty() const { return unused.size() == count; }
     };
 
+    struct Return;
+
+    void require_room(const Device& device, size_t bytes) const;
     Slab& add_slab(const Device& device, size_t bytes, size_t count);
     Slab& slab_with_room(const Device& device, size_t bytes, size_t count);
     bool trim_to(size_t spare_bytes);

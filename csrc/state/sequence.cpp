@@ -47,15 +47,21 @@ Allocation Sequence::allocate(const Device& device, size_t bytes, bool is_parked
                      : memory_.devices.take(device, bytes, n_together);
 }
 
+// Copies of another's, or its own in their other place. Those of the CPU are there already.
 std::vector<Allocation> Sequence::copy_states(const Sequence& source, bool is_parked) {
-    std::vector<Allocation> states;
+    std::vector<Allocation> states = source.states_, staying;
     std::vector<Copy> copies;
-    for (size_t i = 0; i < source.states_.size(); ++i) {
-        states.push_back(
-            allocate(*layout_.delta_groups[i].device, source.states_[i]->size, is_parked));
-        copies.push_back({*source.states_[i], *states.back()});
+    for (size_t i = 0; i < states.size(); ++i) {
+        const Device& device = *layout_.delta_groups[i].device;
+        if (&source == this && device.is_cpu()) {
+            staying.push_back(states[i]);
+        } else {
+            states[i] = allocate(device, states[i]->size, is_parked);
+            copies.push_back({*source.states_[i], *states[i]});
+        }
     }
     memory_.copier.run(copies);
+    for (const Allocation& state : staying) pool(is_parked).take_over(state);
     return states;
 }
 
@@ -119,7 +125,7 @@ void Sequence::make_writable(int index, int end) {
         pages.push_back(new_page(index, group.is_paged ? kPageTokens : grown_capacity(end)));
 }
 
-// A few at a time, so that they never take much memory in both places.
+// A GPU's go a few at a time, so that they never take much memory in both places.
 void Sequence::move_pages(int group, bool to_ram) {
     constexpr size_t kTogether = 16;
     const auto is_parked = [](const Sequence* holder) { return holder->is_parked_; };
@@ -130,6 +136,13 @@ void Sequence::move_pages(int group, bool to_ram) {
             moving.push_back(page.get());
     }
     const Layout::KvGroup& where = layout_.kv_groups[group];
+    if (where.device->is_cpu()) {
+        for (Page* page : moving) {
+            pool(to_ram).take_over(page->bytes);
+            page->is_parked = to_ram;
+        }
+        return;
+    }
     for (size_t first = 0; first < moving.size(); first += kTogether) {
         std::vector<Allocation> moved;
         std::vector<Copy> copies;

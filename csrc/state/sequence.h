@@ -74,6 +74,7 @@ private:
     };
     using Pages = std::vector<std::shared_ptr<Page>>;
 
+    Pool& pool(bool is_parked) { return is_parked ? memory_.ram : memory_.devices; }
     Allocation allocate(const Device& device, size_t bytes, bool is_parked, int n_together = 1);
     std::vector<Allocation> copy_states(const Sequence& source, bool is_parked);
     void allocate_states();

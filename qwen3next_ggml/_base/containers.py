@@ -1,5 +1,6 @@
 """What Linux's control groups leave this process of the machine. `root` holds /proc and /sys."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def available_ram(root: Path = Path("/")) -> int:
 def _unused_ram(root: Path) -> Iterator[int]:
     for folder in _groups("memory", root):
         limit = read(folder / "memory.max") or read(folder / "memory.limit_in_bytes")
-        counts = dict(map(str.split, read(folder / "memory.stat").splitlines()))
+        counts = dict(re.findall(r"^(\w+) (\d+)$", read(folder / "memory.stat"), re.MULTILINE))
         if limit.isdigit():
             names = ("total_rss", "total_shmem") if "total_rss" in counts else ("anon", "shmem")
             yield max(int(limit) - sum(int(counts.get(name, 0)) for name in names), 0)

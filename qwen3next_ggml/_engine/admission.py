@@ -1,11 +1,12 @@
 """Which requests run: those for which there is a place and memory, in the order of their coming."""
 
 import collections
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from .._native import Context, OutOfMemoryError
+from .._native import Context, OutOfMemoryError, OutOfRamError
 from ..errors import Error
 from .branch import Branch, common_prefix
 from .cache import Match, PrefixCache
@@ -89,40 +90,54 @@ class Admission:
 
     def relieve(self, members: list[Request], error: OutOfMemoryError) -> None:
         """After a step of these found too little memory. Only one that is alone can fail."""
-        if self._make_room([request.branch for request in members]):
-            return
         rivals = [request for request in self.running if request in members]
         if len(rivals) == 1:  # the others' turn may not have come
             rivals = [r for r in self.running if r in members or r.caller.is_present]
+        if self._make_room(error, [request.branch for request in rivals], may_wait=False):
+            return
         if len(rivals) == 1:
             self.fail(members[0], error)
             return
         self._set_aside(youngest := rivals[-1])
-        self.waiting.appendleft(youngest)
-        del self.running[youngest]
+        self._requeue(youngest)
         self._full_at = len(rivals) - 1
 
-    def with_room(self, work: Callable[[], _T], needed: list[Branch] | None = None) -> _T:
+    def with_room(
+        self, work: Callable[[], _T], needed: Collection[Branch] = (), may_wait: bool = False
+    ) -> _T:
+        """Work that may wait for running requests to end costs no reply its state."""
         while True:
             try:
                 return work()
-            except OutOfMemoryError:
-                if not self._make_room(needed or []):
+            except OutOfMemoryError as error:
+                if not self._make_room(error, needed, may_wait):
                     raise
 
-    def _make_room(self, needed: list[Branch]) -> bool:
-        """Where nobody could wait instead, a reply that rests will evaluate its tokens again."""
-        if self._cache.make_room(self.busy(), needed):
-            return True
-        paused = [request for request in self.running if not request.caller.is_present]
-        for request in reversed([*paused, *self.waiting.copy()] if len(needed) <= 1 else []):
+    def _make_room(
+        self, error: OutOfMemoryError, needed: Collection[Branch], may_wait: bool
+    ) -> bool:
+        def last_resort() -> bool:
+            return not may_wait and self._clear_a_reply(needed)
+
+        is_ram_full = isinstance(error, OutOfRamError)
+        return self._cache.make_room(self.busy(), needed, is_ram_full, last_resort)
+
+    def _clear_a_reply(self, needed: Collection[Branch]) -> bool:
+        """It will wait for room, and then evaluate its tokens again."""
+        for request in reversed([*self.running, *self.waiting.copy()]):
             if request.start is None or request.pinned or request.branch in needed:
                 continue
-            request.end_streak()
-            if request.branch.tokens:
+            if any(self._context.usage([request.branch.sequence])):
+                request.end_streak()
                 request.branch.clear()
+                if request in self.running:
+                    self._requeue(request)
                 return True
         return False
+
+    def _requeue(self, request: Request) -> None:
+        self.waiting.appendleft(request)
+        del self.running[request]
 
     def _try_to_start(
         self, request: Request, active: list[Request], deferred: list[Request]
@@ -135,7 +150,8 @@ class Admission:
             branch = request.branch
             if (n_tokens := request.end - len(branch.tokens)) > 1 or not request.pinned:
                 needed = [branch, *(other.branch for other in active)]
-                self.with_room(lambda: self._context.reserve(branch.sequence, n_tokens), needed)
+                reserve = functools.partial(self._context.reserve, branch.sequence, n_tokens)
+                self.with_room(reserve, needed, may_wait=bool(active))
         except (Error, ValueError) as error:
             if isinstance(error, OutOfMemoryError) and active:
                 if request.start is not None:
@@ -163,12 +179,13 @@ class Admission:
         if request.pinned:
             branch = request.pinned
             common = min(common_prefix(branch.tokens, prompt), len(prompt) - 1)
-            self.with_room(lambda: branch.resume(branch, common))
+            self.with_room(lambda: branch.resume(branch, common), may_wait=bool(others))
         else:
             match = self._cache.find(prompt, landmarks, self.busy())
             if any(_will_serve(other, request, match) for other in others):
                 return False
-            branch = self.with_room(lambda: self._cache.check_out(match, request.limits))
+            check_out = functools.partial(self._cache.check_out, match, request.limits)
+            branch = self.with_room(check_out, may_wait=bool(others))
             if not match.continues and match.common - match.position > WORTH_A_CHECKPOINT:
                 fork = match.common
         forks = [checkpoint.position for checkpoint in branch.checkpoints if checkpoint.is_fork]

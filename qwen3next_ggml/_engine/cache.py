@@ -5,7 +5,7 @@ Branches share the checkpoints and the KV pages of their common prefixes, which 
 
 import contextlib
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from .._native import Context, OutOfMemoryError, Sequence
@@ -91,19 +91,24 @@ class PrefixCache:
             self._park(branch.sequences())
         self.held_bytes = self._count(busy)
 
-    def make_room(self, busy: Collection[Branch], needed: Collection[Branch]) -> bool:
+    def make_room(
+        self,
+        busy: Collection[Branch],
+        needed: Collection[Branch],
+        is_ram_full: bool,
+        last_resort: Callable[[], bool],
+    ) -> bool:
         """Frees some memory if it can, but leaves the `needed` branches where they are."""
         before = self._context.usage().device_bytes
         idle_sessions = [branch for branch in self.pinned if branch not in busy]
-        is_ram_full = False
-        for branch in [*self._idle(busy), *idle_sessions, *busy]:
+        for branch in [] if is_ram_full else [*self._idle(busy), *idle_sessions, *busy]:
             is_ram_full |= not self._park(branch.sequences()[: -1 if branch in needed else None])
             if self._context.usage().device_bytes < before:
                 return True
         if not is_ram_full:
             # Evicting is unlikely to help. So it is for a lone request, which cannot wait instead.
             return len(needed) <= 1 and self._evict(busy)
-        return self._evict(busy) or _drop_a_checkpoint([*idle_sessions, *busy])
+        return self._evict(busy) or _drop_a_checkpoint([*idle_sessions, *busy]) or last_resort()
 
     def _idle(self, busy: Collection[Branch]) -> list[Branch]:
         return [branch for branch in self._branches if branch not in busy]

@@ -80,8 +80,9 @@ class Request(abc.ABC):
             return False
         if self.position >= self.prompt_end:
             return self._reported is not None
-        is_new = self.position != self._reported and not self.is_over
-        return is_new and self.next_stop() < self.prompt_end
+        # Nor has a replay: while its caller reports, another request may take its memory again.
+        is_new = self._reported is None or self.position > self._reported
+        return is_new and not self.is_over and self.next_stop() < self.prompt_end
 
     def report(self) -> None:
         progress, start = self.progress, self.start or 0

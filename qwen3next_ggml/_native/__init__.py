@@ -3,7 +3,7 @@
 The library loads at the first call, and calls release the GIL.
 """
 
-from .binding import OutOfMemoryError, allocate
+from .binding import OutOfMemoryError, OutOfRamError, allocate
 from .context import (
     ALL_LOGITS,
     LAST_LOGITS,
@@ -36,6 +36,7 @@ __all__ = [
     "Model",
     "ModelInfo",
     "OutOfMemoryError",
+    "OutOfRamError",
     "RopeOverrides",
     "Sampler",
     "Sequence",

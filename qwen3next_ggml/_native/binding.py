@@ -33,6 +33,10 @@ class OutOfMemoryError(DeviceError):
     """The call has changed nothing, and may succeed once something has been freed."""
 
 
+class OutOfRamError(OutOfMemoryError):
+    """Parking sequences cannot help."""
+
+
 _OMP_PAUSE_SOFT = 1
 _LOG_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING)
 _ERRORS: dict[str, type[Exception]] = {
@@ -40,6 +44,7 @@ _ERRORS: dict[str, type[Exception]] = {
     "QN_MODEL_FILE_ERROR": ModelFileError,
     "QN_DEVICE_ERROR": DeviceError,
     "QN_OUT_OF_MEMORY": OutOfMemoryError,
+    "QN_OUT_OF_RAM": OutOfRamError,
 }
 
 
@@ -140,7 +145,7 @@ def allocate(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     try:
         return np.empty(shape, dtype)
     except MemoryError as error:
-        raise OutOfMemoryError(f"Too little memory: {error}") from None
+        raise OutOfRamError(f"Too little memory: {error}") from None
 
 
 class Handle:

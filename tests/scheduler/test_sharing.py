@@ -220,6 +220,48 @@ def test_streams_that_nobody_reads_give_way_when_ram_is_full(short_of_ram):
     assert_replies_match(model, prompts, replies)
 
 
+@pytest.fixture
+def room_for_two(open_tiny, monkeypatch):
+    """Opens a model whose RAM holds two sequences of 4,096 tokens, and not three of 3,000."""
+    monkeypatch.setattr(budgets, "available_ram", lambda: 0)
+    return lambda **options: open_tiny(draft="none", n_ubatch=512, **options)
+
+
+def test_a_refused_request_leaves_every_session_able_to_go_on(room_for_two):
+    model, texts = room_for_two(), [random_tokens(3000, 1), random_tokens(4000, 2)]
+    sessions = [model.session() for _ in texts]
+    for session, text in zip(sessions, texts, strict=True):
+        session.eval(text)
+    with pytest.raises(qn.DeviceError):
+        model.generate(random_tokens(4000, 3), max_tokens=1)
+    for session, text in zip(sessions, texts, strict=True):
+        session.eval([1])
+        assert session.tokens == [*text, 1]
+
+
+def test_sessions_checkpoints_give_way_to_a_prompt(room_for_two):
+    model = room_for_two()
+    sessions = [model.session(checkpoint_interval=8) for _ in range(6)]
+    for seed, session in enumerate(sessions):
+        session.eval(random_tokens(250, seed))
+    before = len(sessions[0].checkpoints)
+    assert len(model.generate(random_tokens(4000, 9), max_tokens=2, **SAMPLED).tokens) == 2
+    assert 0 < len(sessions[0].checkpoints) < before
+
+
+def test_threads_that_take_each_others_ram_both_finish(room_for_two, slow_steps):
+    model = room_for_two(progress=lambda *_: time.sleep(0.003))
+    (session := model.session()).eval(random_tokens(3000))
+    prompts = [random_tokens(4000, seed) for seed in (1, 2)]
+    with ThreadPoolExecutor(2) as pool:
+        futures = [pool.submit(model.generate, p, max_tokens=9, **SAMPLED) for p in prompts]
+        try:
+            assert [len(future.result(timeout=60).tokens) for future in futures] == [9, 9]
+            assert len(session.tokens) == 3000
+        finally:
+            model.close()
+
+
 def test_a_signal_handlers_exception_is_no_prompts_error(open_tiny, monkeypatch):
     def ring(*arguments):
         monkeypatch.undo()

@@ -27,6 +27,8 @@ _BOOTSTRAP = (
 class CrashError(Error):
     """A child process died."""
 
+    status = 0  # as `subprocess` gives it
+
 
 def crash(name: str, status: int, log: bytes) -> CrashError:
     """The error for a process that ended with `status`, quoting the end of its log."""
@@ -34,7 +36,9 @@ def crash(name: str, status: int, log: bytes) -> CrashError:
     lines = log.decode(errors="replace").strip().splitlines()
     # ggml follows a failed assertion with a long backtrace.
     causes = [line for line in lines if "ASSERT" in line or "error" in line.lower()]
-    return CrashError("\n".join([f"{name} {cause}", *(causes or lines)[-4:]]))
+    error = CrashError("\n".join([f"{name} {cause}", *(causes or lines)[-4:]]))
+    error.status = status
+    return error
 
 
 class Isolated:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._base.isolated import crash
+from .._base.isolated import CrashError, crash
 from ..errors import Error
 from .cases import Case, Effort, Run
 from .fields import FLAGS, LLAMA_BENCH, PEER
@@ -19,6 +19,7 @@ from .records import json_rows
 log = logging.getLogger(__name__)
 
 _IDENTITY = ("build_commit", "build_number", "cpu_info", "gpu_info", "backends", "model_type")
+_BATCHED_TRIES = 5
 _LEAST_CONTEXT = 256  # llama-batched-bench aborts if its warm-up does not fit
 _ALL_LAYERS = 999  # older builds take no negative count
 
@@ -109,9 +110,13 @@ class ExecutableEngine:
             arguments += (
                 [switches[setting]] if setting in switches else [FLAGS[setting], str(value)]
             )
-        output, failure = _call(self._batched_bench, [*self._common(case, ","), *arguments])
-        # Without a prompt its lines hold a bare nan, so they are not JSON.
-        seconds = re.findall(r'"t_tg": ([\d.]+)', output)[effort.warm_up :]
+        # It prints through a logging thread, and may exit before that has caught up.
+        for _ in range(_BATCHED_TRIES):
+            output, failure = _call(self._batched_bench, [*self._common(case, ","), *arguments])
+            # Without a prompt its lines hold a bare nan, so they are not JSON.
+            seconds = re.findall(r'"t_tg": ([\d.]+)', output)[effort.warm_up :]
+            if seconds or failure.status:
+                break
         samples = [round(float(time) * 1e9) for time in seconds]
         yield case, Run(samples, fields=self._build) if samples else failure
 
@@ -165,7 +170,7 @@ def _find(path: Path) -> Path:
     return Path(found)
 
 
-def _call(program: Path, arguments: Sequence[str]) -> tuple[str, Error]:
+def _call(program: Path, arguments: Sequence[str]) -> tuple[str, CrashError]:
     """What the program printed, and the error for any test that is missing from it."""
     done = subprocess.run([program, *arguments], capture_output=True, check=False)
     return _text(done.stdout), crash(str(program), done.returncode, done.stderr)

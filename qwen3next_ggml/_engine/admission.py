@@ -90,9 +90,7 @@ class Admission:
 
     def relieve(self, members: list[Request], error: OutOfMemoryError) -> None:
         """After a step of these found too little memory. Only one that is alone can fail."""
-        rivals = [request for request in self.running if request in members]
-        if len(rivals) == 1:  # the others' turn may not have come
-            rivals = [r for r in self.running if r in members or r.caller.is_present]
+        rivals = [each for each in self.running if each in members or each.caller.is_present]
         if self._make_room(error, [request.branch for request in rivals], may_wait=False):
             return
         if len(rivals) == 1:

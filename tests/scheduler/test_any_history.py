@@ -1,9 +1,12 @@
 """Whatever requests come, under a tight budget, every row of logits is a fresh sequence's."""
 
+import itertools
 import random
 
 import pytest
 
+from qwen3next_ggml import _native
+from qwen3next_ggml._engine import budgets
 from qwen3next_ggml._engine.drafts import Costs
 
 from ..models import random_tokens
@@ -92,3 +95,31 @@ def test_any_history(open_tiny, device, kernels, seed, tmp_path):
     assert sum(reply.timings.cached_tokens for reply in replies) > 0
     assert sum(reply.timings.drafted_tokens for reply in replies) > 0
     assert_replies_match(model, prompts, replies)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_reply_ends_when_ram_is_full(open_tiny, monkeypatch, seed):
+    """Streams that rest, and batches whose prompts do not all fit beside them."""
+    monkeypatch.setattr(budgets, "available_ram", lambda: 0)
+    model, rng = open_tiny(n_ctx=1024, n_ubatch=32, n_parallel=8), random.Random(seed)
+    step, attempts = _native.Context.eval, itertools.count()
+
+    def bounded(*arguments):
+        assert next(attempts) < 20_000, "steps keep failing"
+        return step(*arguments)
+
+    def prompts(count):
+        return [
+            random_tokens(rng.choice([245, 250, 500, 900]), rng.getrandbits(32))
+            for _ in range(count)
+        ]
+
+    monkeypatch.setattr(_native.Context, "eval", bounded)
+    streams = [model.stream(prompt, max_tokens=30, **OPTIONS) for prompt in prompts(2)]
+    for stream in streams:
+        next(stream.events())
+    replies = model.generate_batch(batch := prompts(8), max_tokens=30, **OPTIONS)
+    assert_replies_match(model, batch, replies)
+    for stream in streams:
+        list(stream)
+        assert len(stream.reply.tokens) == 30

@@ -229,19 +229,18 @@ class Generation:
         if not unread:
             return reply
 
-        def texts(kind: type[Piece | ContentText | ReasoningText]) -> list[str]:
-            return [event.text for event in unread if isinstance(event, kind)]
+        def as_read(text: str, kind: type[Piece | ContentText | ReasoningText]) -> str:
+            return text.removesuffix("".join(e.text for e in unread if isinstance(e, kind)))
 
         n_unread = sum(isinstance(event, first) for event in unread)
         n_tokens = self._piece_ends[-1 - n_unread] if first is Piece else -n_unread
         return Reply(
-            reply.text.removesuffix("".join(texts(Piece))),
+            as_read(reply.text, Piece),
             reply.tokens[:n_tokens],
             "cancelled",
             reply.timings,
-            content=reply.content.removesuffix("".join(texts(ContentText))),
-            reasoning=reply.reasoning
-            and reply.reasoning.removesuffix("".join(texts(ReasoningText))),
+            content=as_read(reply.content, ContentText),
+            reasoning=reply.reasoning and as_read(reply.reasoning, ReasoningText),
             tool_calls=[call for call in reply.tool_calls if call not in unread],
             logprobs=reply.logprobs and reply.logprobs[:n_tokens],
         )

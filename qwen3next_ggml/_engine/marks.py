@@ -11,7 +11,8 @@ WORTH_A_CHECKPOINT = 32
 
 # A message this long gets a mark so far before its end, where edits tend to be.
 LONG_MESSAGE, MESSAGE_TAIL = 600, 128
-LONG_QUESTIONS = 3  # of the user's, and of others the first and the last, as each mark ends a step
+# Each mark ends a step, so only the first, the last and so many of the user's latest get one.
+LONG_QUESTIONS = 3
 TEXT_TAIL = 7  # of a long text to be continued, whose last word may yet be tokenised another way
 
 # A chat this short is cheap to read again, so with its own state it holds six at most.

@@ -80,7 +80,7 @@ class Request(abc.ABC):
             return False
         if self.position >= self.prompt_end:
             return self._reported is not None
-        # Nor has a replay: while its caller reports, another request may take its memory again.
+        # A replay has none, or another request could take its memory again during each.
         is_new = self._reported is None or self.position > self._reported
         return is_new and not self.is_over and self.next_stop() < self.prompt_end
 

@@ -25,9 +25,8 @@ class Caller:
     """The owner of some requests. They advance only while it is present, waiting for them."""
 
     def __init__(self) -> None:
-        self.looks_up: Callable[[], bool] = lambda: (
-            False
-        )  # asked between steps that bring it no news
+        # Asked between steps that bring it no news.
+        self.looks_up: Callable[[], bool] = lambda: False
         self.is_present = False
         self.news: collections.deque[Request] = collections.deque()
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()

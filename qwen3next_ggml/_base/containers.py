@@ -24,8 +24,8 @@ def available_ram(root: Path = Path("/")) -> int:
 def _unused_ram(root: Path) -> Iterator[int]:
     for folder in _groups("memory", root):
         limit = read(folder / "memory.max") or read(folder / "memory.limit_in_bytes")
-        counts = dict(re.findall(r"^(\w+) (\d+)$", read(folder / "memory.stat"), re.MULTILINE))
         if limit.isdigit():
+            counts = dict(re.findall(r"^(\w+) (\d+)$", read(folder / "memory.stat"), re.MULTILINE))
             names = ("total_rss", "total_shmem") if "total_rss" in counts else ("anon", "shmem")
             yield max(int(limit) - sum(int(counts.get(name, 0)) for name in names), 0)
 

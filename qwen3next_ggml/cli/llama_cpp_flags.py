@@ -24,7 +24,7 @@ _RULES = {
     "--op-offload -cb --cont-batching -kvu --kv-unified --cache-prompt --cache-idle-slots "
     "--swa-full --no-mmproj --no-mmproj-auto --no-mmproj-offload --no-webui --no-ui --simple-io "
     "--no-display-prompt --show-timings --prompt-cache-all -bs --backend-sampling "
-    "--no-direct-io -ndio --no-slots": Foreign(same=""),
+    "--no-direct-io -ndio --no-slots --spec-default": Foreign(same=""),
     "-b --batch-size --keep": Foreign("it needs a number", _VALUE, same=r"-?\d+"),
     # These tune a sampler that is off unless one of the refused flags turns it on.
     "--dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker --xtc-threshold "
@@ -48,12 +48,10 @@ _RULES = {
     "--spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft -ctkd -ctvd --cache-type-k-draft "
     "--cache-type-v-draft --spec-draft-type-k --spec-draft-type-v --spec-ngram-mod-n-min "
     "--spec-ngram-mod-n-max --spec-ngram-mod-n-match "
-    + " ".join(
-        f"--spec-ngram-{kind}-{setting}"
-        for kind in ("simple", "map-k", "map-k4v")
-        for setting in ("size-n", "size-m", "min-hits")
-    ): Foreign(_DRAFTS, _VALUE, harmless=_ANY),
-    "--spec-default": Foreign(same=""),
+    "--spec-ngram-simple-size-n --spec-ngram-simple-size-m --spec-ngram-simple-min-hits "
+    "--spec-ngram-map-k-size-n --spec-ngram-map-k-size-m --spec-ngram-map-k-min-hits "
+    "--spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-size-m "
+    "--spec-ngram-map-k4v-min-hits": Foreign(_DRAFTS, _VALUE, harmless=_ANY),
     "--moe-cache-cpu-share": Foreign("the CPU computes every miss", _VALUE, harmless=_ANY),
     "-co --color --log-colors": Foreign("there are no colours", _SWITCH, harmless=_ANY),
     "-v --verbose --log-verbose --verbose-prompt --log-disable --log-prefix --no-log-prefix "

@@ -9,7 +9,7 @@ from ..sizes import declared_shapes
 from ..tensor_types import TYPES
 from .fault import Fault
 
-_ROLES = ("attn_qkv", "attn_gate")
+_QKV, _GATE = "attn_qkv", "attn_gate"
 
 
 def old_ssm_in(model: ModelFiles) -> Fault | None:
@@ -36,7 +36,7 @@ def _scales(model: ModelFiles, layer: int) -> dict[str, list[StoredTensor]]:
     """A scale is the whole matrix's, so both parts need it."""
     names = (f"blk.{layer}.ssm_in.{suffix}" for suffix in ("scale", "input_scale"))
     return {
-        name: [replace(scale, name=name.replace("ssm_in", role)) for role in _ROLES]
+        name: [replace(scale, name=name.replace("ssm_in", role)) for role in (_QKV, _GATE)]
         for name in names
         if (scale := model.tensors.get(name))
     }
@@ -63,6 +63,6 @@ def _split(tensor: StoredTensor, shapes: Shapes) -> list[StoredTensor]:
 
     key = shapes.state_width
     return [
-        gather("attn_qkv", (0, key), (key, key), (2 * key, group)),
-        gather("attn_gate", (2 * key + group, group)),
+        gather(_QKV, (0, key), (key, key), (2 * key, group)),
+        gather(_GATE, (2 * key + group, group)),
     ]
